@@ -1,0 +1,160 @@
+"""What both backbones share: the residual block, the stock options and pretrained weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self, TypeVar
+
+import torch
+from mmengine.model import BaseModule
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mmseg_volo.errors import UserError
+from mmseg_volo.layers import LayerNorm
+from mmseg_volo.ops.conv import to_pixels, to_planes
+from mmseg_volo.ops.recompute import keep_less
+from mmseg_volo.weights import adapt_stem, load_weights, read_checkpoint, tensors_of
+
+MIN_SIDE = 32
+Size = TypeVar("Size")
+
+
+def look_up_size(sizes: Mapping[str, Size], arch: str) -> Size:
+    if str(arch).lower() not in sizes:
+        raise UserError(f"arch={arch!r} is unknown. Choose from {', '.join(sizes)}.")
+    return sizes[arch.lower()]
+
+
+class Block(nn.Module):
+    """Pre-norm attention and MLP, each with stochastic depth."""
+
+    def __init__(
+        self, width: int, attn: nn.Module, mlp: nn.Module, *, drop_path: float, eps: float
+    ) -> None:
+        super().__init__()
+        self.norm1 = LayerNorm(width, eps)
+        self.attn = attn
+        self.norm2 = LayerNorm(width, eps)
+        self.mlp = mlp
+        self.drop_path = drop_path
+
+    def draw_gates(self, x: Tensor) -> Tensor | None:
+        """(2, B, 1, 1, 1): each branch's factor for each image.
+
+        Drawn outside `forward`, so that blocks with different rates share one compiled graph.
+        """
+        if not (self.training and self.drop_path):
+            return None
+        keep = 1 - self.drop_path
+        return x.new_empty(2, len(x), 1, 1, 1).bernoulli_(keep).div_(keep)
+
+    def forward(self, x: Tensor, gates: Tensor | None = None, *context: object) -> Tensor:
+        branch = self.attn(self.norm1(x), *context)
+        x = x + branch if gates is None else x.addcmul(branch, gates[0])
+        branch = self.mlp(self.norm2(x))
+        return x + branch if gates is None else x.addcmul(branch, gates[1])
+
+
+class Backbone(BaseModule):
+    """Four stages. `frozen_stages=0` freezes the stem, and `k` the first `k` stages too."""
+
+    size_divisor = 1  # inputs of other sizes lose their last rows and columns
+    classifier_names: tuple[str, ...]  # in published checkpoints, of no use here
+    stem_name: str
+
+    def __init__(
+        self,
+        *,
+        in_channels: int = 3,
+        out_indices: Sequence[int] | int = (0, 1, 2, 3),
+        drop_path_rate: float = 0.0,
+        frozen_stages: int = -1,
+        norm_eval: bool = False,
+        with_cp: bool = False,
+        pretrained: str | None = None,
+        init_cfg: dict | list[dict] | None = None,
+    ) -> None:
+        if pretrained:
+            init_cfg = dict(type="Pretrained", checkpoint=pretrained)
+        super().__init__(init_cfg)
+        self.out_indices = (out_indices,) if isinstance(out_indices, int) else tuple(out_indices)
+        if not self.out_indices or not set(self.out_indices) <= {0, 1, 2, 3}:
+            raise UserError(f"out_indices={out_indices} must name stages from 0 to 3.")
+        if not 0 <= drop_path_rate < 1:
+            raise UserError(f"drop_path_rate={drop_path_rate} must be at least 0 and below 1.")
+        if not -1 <= frozen_stages <= 4:
+            raise UserError(f"frozen_stages={frozen_stages} must be from -1 (none) to 4 (all).")
+        self.in_channels = in_channels
+        self.drop_path_rate = drop_path_rate
+        self.frozen_stages = frozen_stages
+        self.norm_eval = norm_eval
+        self.with_cp = with_cp
+
+    def parts(self) -> list[list[nn.Module | nn.Parameter]]:
+        """What belongs to the stem, then to each stage."""
+        raise NotImplementedError
+
+    def stages(self, image: Tensor) -> Iterator[Tensor]:
+        """Each stage's map in turn; all channels-last."""
+        raise NotImplementedError
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        """(B, in_channels, H, W) to one (B, C, h, w) map for each of `out_indices`."""
+        if image.shape[1] != self.in_channels or min(image.shape[2:]) < MIN_SIDE:
+            raise UserError(
+                f"{type(self).__name__} takes (batch, {self.in_channels}, height, width) with "
+                f"sides of {MIN_SIDE} or more, but got {tuple(image.shape)}."
+            )
+        stages = self.stages(to_pixels(image))
+        maps = [next(stages) for _ in range(max(self.out_indices) + 1)]
+        return tuple(to_planes(maps[index]) for index in self.out_indices)
+
+    def run_blocks(self, blocks: nn.Module, x: Tensor, *context: object) -> Tensor:
+        for block in blocks.children():
+            assert isinstance(block, Block)
+            arguments = (x, block.draw_gates(x), *context)
+            if self.with_cp and torch.is_grad_enabled():
+                x = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x = keep_less(block, *arguments)
+        return x
+
+    def freeze(self) -> None:
+        """Stages past the last output never run, so they must not wait for gradients either."""
+        for index, part in enumerate(self.parts()):
+            if index <= self.frozen_stages or index > max(self.out_indices) + 1:
+                for member in part:
+                    member.requires_grad_(False)
+                    if isinstance(member, nn.Module):
+                        member.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.freeze()
+        if self.norm_eval:
+            for module in self.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
+
+    def init_weights(self) -> None:
+        """Load `init_cfg`'s checkpoint. The layers start from the published values when built."""
+        entries = self.init_cfg if isinstance(self.init_cfg, list) else [self.init_cfg or {}]
+        pretrained = next((cfg for cfg in entries if cfg.get("type") == "Pretrained"), None)
+        if pretrained:
+            self.load_pretrained(pretrained["checkpoint"], pretrained.get("prefix"))
+            self._is_init = True
+        elif self.init_cfg:
+            super().init_weights()
+
+    def load_pretrained(self, source: str, prefix: str | None = None) -> None:
+        """Load a classification checkpoint, or the backbone of a segmentation one."""
+        tensors = tensors_of(read_checkpoint(source), source)
+        prefix = (prefix or "backbone").removesuffix(".") + "."
+        inner = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        tensors = {
+            name: tensor
+            for name, tensor in (inner or tensors).items()
+            if name.split(".")[0] not in self.classifier_names
+        }
+        adapt_stem(tensors, self.stem_name, self.in_channels)
+        load_weights(self, tensors, source)

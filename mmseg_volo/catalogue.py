@@ -1,0 +1,27 @@
+"""The shipped configs."""
+
+from difflib import get_close_matches
+from pathlib import Path
+
+from mmseg_volo.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+# Inside the package in a wheel, beside it in a checkout.
+_FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+
+
+def config_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.py"))
+
+
+def config_path(name: str) -> Path:
+    """The file of a shipped config, such as `volo_upernet_ade20k`."""
+    stem = name.removesuffix(".py").replace("volo_d1_", "volo_").replace("_tiny_", "_")
+    if stem not in config_names():
+        close = get_close_matches(Path(stem).name, config_names(), n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise UserError(
+            f"{name} is neither a config file nor a shipped config. "
+            f"{hint}`mmseg-volo configs` lists the shipped ones."
+        )
+    return _FOLDER / f"{stem}.py"

@@ -1,0 +1,141 @@
+"""Full-size logits on demand, from the small logits of an image's windows.
+
+Upsampling a window, averaging overlaps, removing padding, flipping and the last resize are all
+linear and separable, so together they are one sparse matrix per axis.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from mmengine.structures import PixelData
+from scipy import sparse
+from torch import Tensor
+
+from mmseg_volo.errors import UserError
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements
+from mmseg_volo.ops.resample import AxisMap, bilinear_matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axis:
+    """How one axis of the network's input is cut into windows, and what becomes of the logits."""
+
+    length: int
+    starts: list[int]
+    window: int
+    padded_window: int  # as the network sees it
+    margins: tuple[int, int]  # padding of the whole input, to be removed
+    flipped: bool
+    out_length: int
+    align_corners: bool
+
+    def matrix(self, cells: int) -> sparse.csr_array:
+        """(out_length, windows * cells), for logits with `cells` entries per window."""
+        upsample = bilinear_matrix(cells, self.padded_window, self.align_corners)[: self.window]
+        pixels = np.add.outer(self.starts, np.arange(self.window)).ravel()
+        shares = 1 / np.bincount(pixels)[pixels]
+        average = sparse.csr_array((shares, (pixels, np.arange(len(pixels)))))
+        kept = np.arange(self.margins[0], self.length - self.margins[1])
+        last = bilinear_matrix(len(kept), self.out_length, self.align_corners)
+        each_window = sparse.kron(sparse.eye_array(len(self.starts)), upsample, "csr")
+        return last @ average[kept[::-1] if self.flipped else kept] @ each_window
+
+
+class LogitField:
+    """The logits of one image, readable in bands of rows.
+
+    Args:
+        strips: for each row of windows, its logits side by side, (h, windows * w, classes).
+            A list can be read repeatedly. An iterator is read once, top to bottom, and only the
+            strips in use are held.
+    """
+
+    def __init__(self, strips: Iterable[Tensor], rows: Axis, columns: Axis) -> None:
+        self._once = isinstance(strips, Iterator) and not rows.flipped
+        self._coming = iter(strips) if self._once else None
+        self._strips = dict(enumerate([next(self._coming)] if self._coming else strips))
+        first = self._strips[0]
+        self.shape = (rows.out_length, columns.out_length)
+        self._cells, self._source_width, self.classes = first.shape
+        self._rows = rows.matrix(self._cells)
+        self._columns = AxisMap(columns.matrix(self._source_width // len(columns.starts)))
+        widest = max(self._source_width, columns.out_length) * self.classes
+        self.band_height = max(chunk_elements(first, on_cpu=2**21) // widest, 1)
+
+    def _strip(self, index: int) -> Tensor:
+        while index not in self._strips:
+            assert self._coming
+            self._strips[max(self._strips) + 1] = next(self._coming)
+        return self._strips[index]
+
+    def band(self, top: int, bottom: int) -> Tensor:
+        """(bottom - top, W, classes), in float32."""
+        matrix = self._rows[top:bottom]
+        used = np.unique(matrix.indices)
+        strips = used // self._cells
+        parts = []
+        for index in np.unique(strips):
+            rows = used[strips == index] % self._cells
+            parts.append(self._strip(index)[rows.tolist()])
+        if self._once:
+            self._strips = {i: strip for i, strip in self._strips.items() if i >= strips[0]}
+        source = at_least_float32(torch.cat(parts))
+        with torch.autocast(source.device.type, enabled=False):
+            tall = torch.as_tensor(matrix[:, used].toarray()).to(source) @ source.flatten(1)
+        return self._columns(tall.view(-1, self._source_width, self.classes), 1)
+
+    def bands(self, height: int) -> Iterator[Tensor]:
+        return (self.band(top, top + height) for top in range(0, self.shape[0], height))
+
+    def logits(self) -> Tensor:
+        """(classes, H, W)."""
+        return torch.cat([band.permute(2, 0, 1) for band in self.bands(self.band_height)], 1)
+
+
+def mean_probabilities(fields: Sequence[LogitField]) -> Iterator[Tensor]:
+    """Bands of the softmax, averaged over several views of one image."""
+    height = min(field.band_height for field in fields)
+    for top in range(0, fields[0].shape[0], height):
+        total = fields[0].band(top, top + height).softmax(2)
+        for field in fields[1:]:
+            total += field.band(top, top + height).softmax(2)
+        yield total.div_(len(fields))
+
+
+def most_likely(fields: Sequence[LogitField]) -> Tensor:
+    """(H, W) int64: the best class of each pixel, over one or more views of an image."""
+    first = fields[0]
+    bands = first.bands(first.band_height) if len(fields) == 1 else mean_probabilities(fields)
+    mask, check, top = None, 0.0, 0
+    for band in bands:
+        best, classes = band.max(2)
+        # One buffer: small results kept between large temporaries would fragment the heap.
+        mask = classes.new_empty(first.shape) if mask is None else mask
+        mask[top : top + len(band)] = classes
+        check, top = check + (best * 0).sum(), top + len(band)
+    if check != 0:
+        raise UserError(
+            "The model's output is not finite, so there is no mask. Check the checkpoint and the "
+            "image's values, and try without --amp."
+        )
+    assert mask is not None
+    return mask
+
+
+class LazyLogits(PixelData):
+    """`seg_logits` whose `data` is built when first read: it is 200 MB for one ADE20K image."""
+
+    @classmethod
+    def of(cls, field: LogitField) -> "LazyLogits":
+        logits = cls()
+        vars(logits)["_field"] = field
+        logits._data_fields.add("data")
+        return logits
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name != "data" or "_field" not in vars(self):
+            raise AttributeError(name)
+        data = vars(self)["data"] = vars(self).pop("_field").logits()
+        return data

@@ -1,0 +1,207 @@
+"""Softmax attention in cache-sized chunks, with an optional position bias and its log-sum-exp.
+
+PyTorch's fused attention returns no log-sum-exp and wants the whole bias in memory. Here neither
+the bias nor the attention weights outlive a chunk: backward makes them again.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements, exporting, tuned_for_cpu
+from mmseg_volo.ops.linear import product, transposed_product
+from mmseg_volo.ops.position_bias import PositionBias
+
+_LOG2_E = 1 / math.log(2)  # logits are kept in base 2, since exp2 is twice as fast as exp
+
+
+class _Chunks:
+    """Splits (B, heads, queries, keys) logits into runs of heads and of whole map rows."""
+
+    def __init__(self, query: Tensor, key: Tensor, bias: PositionBias | None) -> None:
+        self.batch, self.heads, self.queries = query.shape[:3]
+        self.bias = bias and bias._replace(strips=bias.strips * _LOG2_E)
+        self.width = bias.strips.shape[2] if bias else 1
+        budget, keys = chunk_elements(query, on_cpu=2**18), key.shape[2]
+        # A CPU takes one image at a time and shares the bias; a GPU takes the batch at once.
+        self.images = 1 if query.is_cpu else self.batch
+        rows = max(budget // self.images // keys, 256)
+        self.rows = max(rows // self.width, 1) * self.width
+        self.head_run = max(rows // self.queries, 1)
+
+    def __iter__(self) -> Iterator[tuple[slice, slice]]:
+        for head in range(0, self.heads, self.head_run):
+            for row in range(0, self.queries, self.rows):
+                yield slice(head, head + self.head_run), slice(row, row + self.rows)
+
+    def each_image(self) -> list[int | slice]:
+        return [*range(self.batch)] if self.images == 1 else [slice(None)]
+
+    def row_mixer(self, rows: slice) -> Tensor:
+        """(map rows * key rows, entries): the taps of these queries as a dense matrix."""
+        assert self.bias
+        band = slice(rows.start // self.width, rows.stop // self.width)
+        index, weight = self.bias.index[band].flatten(0, 1), self.bias.weight[band].flatten(0, 1)
+        return weight.new_zeros(len(index), self.bias.strips.shape[1]).scatter_add_(1, index, weight)
+
+    def bias_of(self, heads: slice, rows: slice) -> Tensor | None:
+        if not self.bias:
+            return None
+        strips = self.bias.strips[heads]
+        index = self.bias.index[rows.start // self.width : rows.stop // self.width]
+        count, entries, width, key_columns = strips.shape
+        if index.shape[2] == 1:
+            places = (index.mT * width + torch.arange(width, device=index.device)[:, None]).flatten()
+            gathered = [part.flatten(0, 1).index_select(0, places) for part in strips]
+            bias = torch.stack(gathered) if count > 1 else gathered[0]
+        else:
+            mixed = product(self.row_mixer(rows).expand(count, -1, entries), strips.flatten(2))
+            bias = mixed.view(count, len(index), -1, width, key_columns).transpose(2, 3)
+        return bias.reshape(count, len(index) * width, -1)
+
+    def strips_grad(self, logits_grad: Tensor, rows: slice) -> Tensor:
+        assert self.bias
+        count, (key_rows, key_columns) = len(logits_grad), (self.bias.index.shape[1], self.bias.strips.shape[3])
+        by_row = logits_grad.view(count, -1, self.width, key_rows, key_columns).transpose(2, 3)
+        mixer = self.row_mixer(rows).t().contiguous().expand(count, -1, -1)
+        mixed = product(mixer, by_row.reshape(count, -1, self.width * key_columns))
+        return mixed.unflatten(2, (self.width, key_columns))
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """(B, N, heads, D) to contiguous (B, heads, N, D), in float32."""
+    return at_least_float32(x).transpose(1, 2).contiguous()
+
+
+def _bias(strips: Tensor | None, index: Tensor | None, weight: Tensor | None) -> PositionBias | None:
+    if strips is None or index is None or weight is None:
+        return None
+    return PositionBias(strips, index, weight)
+
+
+@torch.library.custom_op("mmseg_volo::attend", mutates_args=())
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    strips: Tensor | None,
+    index: Tensor | None,
+    weight: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    with torch.autocast(query.device.type, enabled=False):
+        q, k = _by_head(query), _by_head(key) * (scale * _LOG2_E)
+        v = F.pad(_by_head(value), (0, 1), value=1.0)  # the ones sum the weights on the way
+        peaks, sums = q.new_empty(*q.shape[:3], 1), q.new_empty(*q.shape[:3], v.shape[3])
+        chunks = _Chunks(q, k, _bias(strips, index, weight))
+        for heads, rows in chunks:
+            bias = chunks.bias_of(heads, rows)
+            for image in chunks.each_image():
+                logits = product(q[image, heads, rows], k[image, heads].mT, bias)
+                peak = peaks[image, heads, rows] = logits.amax(-1, keepdim=True)
+                sums[image, heads, rows] = product(logits.sub_(peak).exp2_(), v[image, heads])
+        sums, out = sums.transpose(1, 2), value.new_empty(query.shape)
+        torch.div(sums[..., :-1], sums[..., -1:], out=out)
+        return out, (peaks[..., 0].mT / _LOG2_E + sums[..., -1].log()).contiguous()
+
+
+@_attend.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return value.new_empty(query.shape), at_least_float32(query.new_empty(query.shape[:3]))
+
+
+@torch.library.custom_op("mmseg_volo::attend_backward", mutates_args=())
+def _attend_backward(
+    grad: Tensor,
+    shift: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    strips: Tensor | None,
+    index: Tensor | None,
+    weight: Tensor | None,
+) -> list[Tensor]:
+    """d logits = weights * (grad . value - shift)."""
+    with torch.autocast(query.device.type, enabled=False):
+        # One more channel on each side subtracts `lse` and `shift` inside the products.
+        q = torch.cat([_by_head(query), lse.mT[..., None] * _LOG2_E], 3)
+        k = F.pad(_by_head(key) * (scale * _LOG2_E), (0, 1), value=-1.0)
+        g = torch.cat([_by_head(grad), shift.mT[..., None]], 3)
+        v = F.pad(_by_head(value), (0, 1), value=-1.0)
+        dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        dstrips = [] if strips is None else [strips.new_zeros(strips.shape)]
+        chunks = _Chunks(q, k, _bias(strips, index, weight))
+        for heads, rows in chunks:
+            bias, dbias = chunks.bias_of(heads, rows), None
+            for image in chunks.each_image():
+                these = (image, heads, rows)
+                weights = product(q[these], k[image, heads].mT, bias).exp2_()
+                dv[image, heads] += transposed_product(weights, g[these])
+                dlogits = weights.mul_(product(g[these], v[image, heads].mT))
+                dq[these] = product(dlogits, k[image, heads])
+                dk[image, heads] += transposed_product(dlogits, q[these])
+                if dstrips:
+                    dlogits = dlogits.sum(0) if dlogits.ndim == 4 else dlogits
+                    dbias = dlogits if dbias is None else dbias.add_(dlogits)
+            if dbias is not None:
+                dstrips[0][heads] += chunks.strips_grad(dbias, rows)
+        return [
+            torch.mul(d[..., :-1].transpose(1, 2), factor, out=x.new_empty(x.shape))
+            for d, factor, x in ((dq, 1 / _LOG2_E, query), (dk, scale, key), (dv, 1.0, value))
+        ] + dstrips
+
+
+@_attend_backward.register_fake
+def _(grad: Tensor, shift: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (*inputs[:3], inputs[4]) if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.scale = inputs[3]
+    ctx.save_for_backward(*output, *inputs[:3], *inputs[4:])
+
+
+def _backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    out, lse, query, key, value, *bias = ctx.saved_tensors
+    shift = (at_least_float32(grad) * out).sum(-1) - lse_grad
+    grads = _attend_backward(grad, shift, lse, query, key, value, ctx.scale, *bias)
+    return *grads[:3], None, grads[3] if len(grads) > 3 else None, None, None
+
+
+_attend.register_autograd(_backward, setup_context=_save)
+
+
+def biased_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: PositionBias
+) -> tuple[Tensor, Tensor]:
+    """`softmax(query . key + bias) @ value`.
+
+    Args:
+        query: (B, N, heads, D), the pixels in row-major order.
+        key, value: (B, P, heads, D).
+
+    Returns:
+        The result, (B, N, heads, D), and the log-sum-exp of the logits, (B, N, heads).
+    """
+    if not exporting():
+        return _attend(query, key, value, 1.0, *bias)
+    dense = (bias.strips[:, bias.index] * bias.weight[..., None, None]).sum(3).transpose(2, 3)
+    logits = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + dense.flatten(3).flatten(1, 2)
+    weights = logits.softmax(-1)
+    lse = logits.amax(-1) - weights.amax(-1).log()
+    return (weights @ value.transpose(1, 2)).transpose(1, 2), lse.mT
+
+
+def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Scaled dot-product attention on (B, N, heads, D) tensors."""
+    # Chunks beat the fused operator once one head fills a chunk, and so runs through oneDNN.
+    if tuned_for_cpu(query) and not torch.compiler.is_compiling() and query.shape[1] > 362:
+        return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
+    by_head = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*by_head).transpose(1, 2)

@@ -1,0 +1,82 @@
+"""Matrix products. On an x86 CPU they go through oneDNN.
+
+PyTorch's default, MKL, runs at under half the speed on AMD processors, and oneDNN also applies an
+activation or a residual while the result is still in registers.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmseg_volo.ops.backend import compute_dtype, needs_grad, tuned_for_cpu
+from mmseg_volo.ops.recompute import cheap
+
+
+def _dense(weight: Tensor) -> Tensor:
+    """oneDNN is fast on row-major and column-major weights only."""
+    return weight if weight.t().is_contiguous() else weight.contiguous()
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    after, variant = ("gelu", "none") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(x, _dense(weight), bias, after, [], variant)
+
+
+def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
+    """`a @ b + plus` for matrices or batches of them. Not for use under autograd."""
+    if not tuned_for_cpu(a) or (a.ndim == 3 and len(a) > 1):
+        return a @ b if plus is None else (a @ b).add_(plus)
+    weight = b.reshape(b.shape[-2:]).t()
+    if plus is None:
+        return _onednn(a, weight)
+    return torch.ops.mkldnn._linear_pointwise.binary(a, plus, _dense(weight), None, "add")
+
+
+def transposed_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a.mT @ b`. oneDNN copies a transposed left side, so the narrower one goes there."""
+    return product(a.mT, b) if a.shape[-1] <= b.shape[-1] else product(b.mT, a).mT
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.shape[-1]).contiguous()
+        return (
+            product(rows, weight).view(x.shape) if wants_x else None,
+            transposed_product(rows, x.reshape(len(rows), -1)) if wants_weight else None,
+            rows.sum(0) if wants_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    if not tuned_for_cpu(x):
+        dtype = compute_dtype(x)  # cast here, or autocast's own copy is kept for backward
+        return F.linear(cheap(lambda x: x.to(dtype), x), weight, bias)
+    if needs_grad(x, weight, bias):
+        return _Linear.apply(x, weight, bias)
+    return _onednn(x, weight, bias)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`GELU(linear(x))`."""
+    if tuned_for_cpu(x) and not needs_grad(x, weight, bias):
+        return _onednn(x, weight, bias, gelu=True)
+    return cheap(F.gelu, linear(x, weight, bias))
+
+
+def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:
+    """`linear(x) * factor`, with `factor` of the result's shape."""
+    if tuned_for_cpu(x) and not needs_grad(x, weight, bias, factor):
+        return torch.ops.mkldnn._linear_pointwise.binary(x, factor, _dense(weight), bias, "mul")
+    return cheap(torch.mul, linear(x, weight, bias), factor)

@@ -1,0 +1,139 @@
+"""Resizing as sparse matrices, so that a chain of resizes, shifts and crops becomes one step."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import sparse
+from torch import Tensor
+
+from mmseg_volo.ops.backend import exporting
+
+
+def bilinear_matrix(size_in: int, size_out: int, align_corners: bool = False) -> sparse.csr_array:
+    """(size_out, size_in): what bilinear `F.interpolate` does to one axis."""
+    rows = np.arange(size_out)
+    if align_corners:
+        source = rows * (size_in - 1) / max(size_out - 1, 1)
+    else:
+        source = ((rows + 0.5) * size_in / size_out - 0.5).clip(0, size_in - 1)
+    low = source.astype(int)
+    columns = np.concatenate([low, np.minimum(low + 1, size_in - 1)])
+    weights = np.concatenate([1 - (source - low), source - low])
+    matrix = sparse.csr_array((weights, (np.tile(rows, 2), columns)), (size_out, size_in))
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def constant(array: np.ndarray, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor that is safe to cache, even if it is first wanted under inference mode."""
+    with torch.inference_mode(False):
+        return torch.as_tensor(array).to(device, dtype)
+
+
+class AxisMap:
+    """A constant linear map along one axis of channels-last tensors."""
+
+    def __init__(self, matrix: sparse.sparray) -> None:
+        self.matrix = sparse.csr_array(matrix)
+        self._bags: dict[tuple, tuple[Tensor, Tensor, Tensor]] = {}
+
+    @cached_property
+    def transposed(self) -> "AxisMap":
+        return AxisMap(self.matrix.T)
+
+    def __call__(self, x: Tensor, dim: int) -> Tensor:
+        if exporting():
+            dense = torch.as_tensor(self.matrix.toarray()).to(x)
+            return (x.movedim(dim, -1) @ dense.T).movedim(-1, dim)
+        return _ApplyMap.apply(x, self, dim)
+
+    @torch.compiler.disable
+    def apply(self, x: Tensor, dim: int) -> Tensor:
+        # `embedding_bag` is PyTorch's fastest sparse-by-dense product, on CPUs and GPUs.
+        outer, inner = x.shape[:dim].numel(), x.shape[dim + 1 : -1].numel()
+        key = (outer, inner, x.device, x.dtype)
+        if key not in self._bags:
+            if len(self._bags) == 4:
+                self._bags.clear()
+            spread = sparse.kron(self.matrix, sparse.eye_array(inner), "csr")
+            whole = sparse.kron(sparse.eye_array(outer), spread, "csr")
+            self._bags[key] = (
+                constant(whole.indices, x.device, torch.int32),
+                constant(whole.indptr[:-1], x.device, torch.int32),
+                constant(whole.data, x.device, x.dtype),
+            )
+        columns, starts, weights = self._bags[key]
+        rows = x.detach().reshape(-1, x.shape[-1]).contiguous()
+        mapped = F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=weights)
+        return mapped.view(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+
+
+class _ApplyMap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis_map: AxisMap, dim: int) -> Tensor:
+        ctx.axis_map, ctx.dim = axis_map, dim
+        return axis_map.apply(x, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.axis_map.transposed(grad, ctx.dim), None, None
+
+
+@lru_cache(maxsize=32)
+def bilinear_map(size_in: int, size_out: int, align_corners: bool) -> AxisMap:
+    return AxisMap(bilinear_matrix(size_in, size_out, align_corners))
+
+
+def resize(x: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
+    """Bilinear resizing of (B, H, W, C) to `size`, in the type of `x`."""
+    if tuple(x.shape[1:3]) == tuple(size):
+        return x
+    if torch.compiler.is_compiling() or exporting():
+        planes = x.permute(0, 3, 1, 2)
+        planes = F.interpolate(planes, size, mode="bilinear", align_corners=align_corners)
+        return planes.permute(0, 2, 3, 1)
+    x = bilinear_map(x.shape[1], size[0], align_corners)(x, 1)
+    return bilinear_map(x.shape[2], size[1], align_corners)(x, 2)
+
+
+@lru_cache(maxsize=32)
+def _pooling_map(size_in: int, size_out: int) -> AxisMap:
+    cells, pixels = np.arange(size_out)[:, None], np.arange(size_in)
+    inside = (pixels >= cells * size_in // size_out) & (pixels * size_out < (cells + 1) * size_in)
+    return AxisMap(sparse.csr_array(inside / inside.sum(1, keepdims=True)))
+
+
+def average_pool(x: Tensor, size: tuple[int, int]) -> Tensor:
+    """Adaptive average pooling of (B, H, W, C) to `size`. Keeps nothing for backward."""
+    if torch.compiler.is_compiling() and not exporting():
+        return _opaque_average_pool(x, *size, False)
+    return _pooling_map(x.shape[2], size[1])(_pooling_map(x.shape[1], size[0])(x, 1), 2)
+
+
+# The compiler specialises its own adaptive pooling on the size, and so recompiles for each image.
+@torch.library.custom_op("mmseg_volo::average_pool", mutates_args=())
+def _opaque_average_pool(x: Tensor, height: int, width: int, transposed: bool) -> Tensor:
+    for dim, size in (1, height), (2, width):
+        if transposed:
+            x = _pooling_map(size, x.shape[dim]).transposed.apply(x, dim)
+        else:
+            x = _pooling_map(x.shape[dim], size).apply(x, dim)
+    return x
+
+
+@_opaque_average_pool.register_fake
+def _(x: Tensor, height: int, width: int, transposed: bool) -> Tensor:
+    return x.new_empty(x.shape[0], height, width, x.shape[3])
+
+
+def _remember_size(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.adjoint = (*inputs[0].shape[1:3], not inputs[3])
+
+
+_opaque_average_pool.register_autograd(
+    lambda ctx, grad: (_opaque_average_pool(grad, *ctx.adjoint), None, None, None),
+    setup_context=_remember_size,
+)

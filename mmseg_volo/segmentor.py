@@ -1,0 +1,172 @@
+"""The segmentor: batched sliding windows, and masks without full-size logits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmengine.model import BaseTTAModel
+from mmengine.registry import MODELS
+from mmengine.structures import PixelData
+from mmseg.models import EncoderDecoder
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.structures import SegDataSample
+from mmseg.utils import SampleList
+from torch import Tensor
+
+from mmseg_volo.backbones.base import MIN_SIDE, Backbone
+from mmseg_volo.errors import UserError
+from mmseg_volo.logit_field import Axis, LazyLogits, LogitField, most_likely
+from mmseg_volo.ops.conv import to_pixels
+from mmseg_volo.weights import check_fit
+
+
+@MODELS.register_module()
+class FusedEncoderDecoder(EncoderDecoder):
+    """`EncoderDecoder` with the same numbers, except that it pads what VOLO would crop."""
+
+    _caller_checks_keys = False
+
+    def padded_length(self, length: int) -> int:
+        """The nearest side that the backbone takes whole."""
+        if not isinstance(self.backbone, Backbone):
+            return length
+        return max(length + -length % self.backbone.size_divisor, MIN_SIDE)
+
+    def pad(self, x: Tensor, value: int = 0) -> Tensor:
+        below, right = (self.padded_length(side) - side for side in x.shape[-2:])
+        return F.pad(x, (0, right, 0, below), value=value) if below or right else x
+
+    def loss(self, inputs: Tensor, data_samples: SampleList) -> dict:
+        padded = self.pad(inputs)
+        if padded is not inputs:
+            data_samples = [sample.clone() for sample in data_samples]
+            for sample in data_samples:
+                labels = self.pad(sample.gt_sem_seg.data, self.decode_head.ignore_index)
+                sample.gt_sem_seg = PixelData(data=labels)
+        return super().loss(padded, data_samples)
+
+    @property
+    def has_plain_logits(self) -> bool:
+        """Whether the head predicts by resizing its `forward`, as nearly all stock heads do."""
+        head = type(self.decode_head)
+        return self.out_channels > 1 and all(
+            getattr(head, name) is getattr(BaseDecodeHead, name)
+            for name in ("predict", "predict_by_feat")
+        )
+
+    def _windows(self, size: Sequence[int]) -> list[tuple[int, list[int]]]:
+        """For each axis, the windows' length and where they start."""
+        cfg = self.test_cfg or {}
+        if cfg.get("mode", "whole") == "whole":
+            return [(length, [0]) for length in size]
+        if cfg["mode"] != "slide":
+            raise UserError(f"test_cfg.mode is {cfg['mode']!r}; it must be 'slide' or 'whole'.")
+        windows = []
+        for length, crop, stride in zip(size, cfg["crop_size"], cfg["stride"]):
+            if not 0 < stride <= crop:
+                raise UserError(
+                    f"test_cfg.stride={cfg['stride']} would leave gaps between windows of "
+                    f"crop_size={cfg['crop_size']}. Use a stride from 1 to the crop size."
+                )
+            last = max(length - crop, 0)
+            windows.append((min(crop, length), [*range(0, last, stride), last]))
+        return windows
+
+    def _window_logits(self, image: Tensor, rows: Axis, columns: Axis) -> Iterator[Tensor]:
+        crops = (
+            image[:, top : top + rows.window, left : left + columns.window]
+            for top, left in product(rows.starts, columns.starts)
+        )
+        pixels_per_batch = 2**19 if image.is_cpu else 2**22
+        count = max(pixels_per_batch // (rows.padded_window * columns.padded_window), 1)
+        while batch := list(islice(crops, count)):
+            yield from to_pixels(self._forward(self.pad(torch.stack(batch))))
+
+    def logit_field(self, image: Tensor, meta: Mapping, *, read_once: bool = False) -> LogitField:
+        """The logits of a (C, H, W) input, with the padding, flip and resize in `meta` undone."""
+        padding = meta.get("img_padding_size", meta.get("padding_size", (0, 0, 0, 0)))
+        flip = meta.get("flip") and meta.get("flip_direction")
+        rows, columns = (
+            Axis(
+                length=length,
+                starts=starts,
+                window=window,
+                padded_window=self.padded_length(window),
+                margins=margins,
+                flipped=flip in (direction, "diagonal"),
+                out_length=out_length,
+                align_corners=self.align_corners,
+            )
+            for length, (window, starts), margins, direction, out_length in zip(
+                image.shape[1:],
+                self._windows(image.shape[1:]),
+                (padding[2:], padding[:2]),
+                ("vertical", "horizontal"),
+                meta.get("ori_shape", image.shape[1:]),
+            )
+        )
+        windows = self._window_logits(image, rows, columns)
+        strips = (torch.cat(list(islice(windows, len(columns.starts))), 1) for _ in rows.starts)
+        # A finished iterator frees the batch of logits that its last strip was cut from.
+        lazily = read_once and len(rows.starts) > 1
+        return LogitField(strips if lazily else list(strips), rows, columns)
+
+    def inference(self, inputs: Tensor, batch_img_metas: list[dict]) -> Tensor:
+        if not self.has_plain_logits:
+            self._windows(inputs.shape[2:])
+            return super().inference(inputs, batch_img_metas)
+        return torch.stack([self.logit_field(image, {}).logits() for image in inputs])
+
+    def predict(self, inputs: Tensor, data_samples: SampleList | None = None) -> SampleList:
+        if not self.has_plain_logits:
+            return super().predict(inputs, data_samples)
+        samples = data_samples or [SegDataSample() for _ in inputs]
+        for image, sample in zip(inputs, samples):
+            field = self.logit_field(image, sample.metainfo)
+            sample.pred_sem_seg = PixelData(data=most_likely([field])[None])
+            sample.seg_logits = LazyLogits.of(field)
+        return samples
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._caller_checks_keys = True  # PyTorch's own loader raises, or returns the misfits
+        try:
+            return super().load_state_dict(*args, **kwargs)
+        finally:
+            del self._caller_checks_keys
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
+        """MMEngine's loader, as in `init_model`, would only log a misfit and keep random weights."""
+        if not self._caller_checks_keys and not prefix:
+            check_fit(self, state_dict, "The checkpoint")
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def view_fields(model: FusedEncoderDecoder, views: Sequence[dict]) -> list[LogitField]:
+    """The logits of each view of one image; a view is one output of a test pipeline."""
+    fields = []
+    for view in views:
+        batch = model.data_preprocessor({key: [value] for key, value in view.items()}, False)
+        meta = batch["data_samples"][0].metainfo
+        fields.append(model.logit_field(batch["inputs"][0], meta, read_once=True))
+    return fields
+
+
+@torch.no_grad()
+def segment(model: EncoderDecoder, item: dict) -> Tensor:
+    """The (H, W) mask of one output of a test pipeline, averaged over its views if it has any."""
+    views = item.get("views", [item])
+    if isinstance(model, FusedEncoderDecoder) and model.has_plain_logits:
+        return most_likely(view_fields(model, views))
+    total: Any = 0
+    for view in views:
+        (result,) = model.test_step({key: [value] for key, value in view.items()})
+        if len(views) == 1:
+            return result.pred_sem_seg.data[0].long()
+        scores = result.seg_logits.data  # already probabilities if there is one channel
+        total = total + (scores.softmax(0) if len(scores) > 1 else scores)
+        del result.seg_logits, result.pred_sem_seg
+    if len(total) > 1:
+        return total.argmax(0)
+    return (total[0] / len(views) > model.decode_head.threshold).long()

@@ -1,0 +1,80 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+
+class BuildWithStartupHook(build_py):
+    """Install the .pth file that lets `mmseg.models` import before `mmseg_volo` does."""
+
+    def run(self):
+        super().run()
+        editable = getattr(self, "editable_mode", False)
+        target = self.get_finalized_command("install").install_lib if editable else self.build_lib
+        self.mkpath(target)
+        # Copied beside the .pth file, which may run before an editable install's own does.
+        self.copy_file("_mmseg_volo_startup.py", str(Path(target, "_mmseg_volo_startup.py")))
+        Path(target, "mmseg_volo.pth").write_text("import _mmseg_volo_startup\n")
+
+
+setup(
+    name="mmseg_volo",
+    version="0.1.0",
+    description="VOLO and TransNeXt semantic segmentation for MMSegmentation",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    author="The mmseg_volo developers",
+    license="Apache-2.0",
+    license_files=["LICENSE"],
+    keywords=["semantic segmentation", "mmsegmentation", "VOLO", "TransNeXt"],
+    classifiers=[
+        "Development Status :: 4 - Beta",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Topic :: Scientific/Engineering :: Image Recognition",
+    ],
+    python_requires=">=3.11,<3.14",
+    packages=[*find_packages(include=["mmseg_volo*"]), "mmseg_volo.configs"],
+    py_modules=["_mmseg_volo_startup"],
+    package_dir={"mmseg_volo.configs": "configs"},
+    package_data={
+        "mmseg_volo": ["py.typed", "evaluation/*.html"],
+        "mmseg_volo.configs": ["_base_/*.py", "_base_/*/*.py"],
+    },
+    include_package_data=False,
+    install_requires=[
+        "torch>=2.13,<2.15",
+        "mmsegmentation==1.2.2",
+        "mmengine==0.10.7",
+        "mmcv-lite==2.1.0",
+        "opencv-python>=4.12,<6",
+        "ftfy>=6",  # mmseg imports this and regex without declaring them
+        "regex",
+        "filelock>=3.12",
+        "huggingface_hub>=1",
+        "imagecodecs>=2025.3",
+        "jinja2>=3.1",
+        "numpy>=2,<3",
+        "pillow>=11",
+        "safetensors>=0.5",
+        "scipy>=1.13",
+        "tifffile>=2025.3",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "onnx": ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.5"],
+        "dev": [
+            "cityscapesscripts>=2.2",
+            "hypothesis>=6",
+            "mypy>=2.5,<2.6",
+            "pytest>=8",
+            "ruff>=0.17,<0.18",
+            "tensorboard>=2.18",
+            "timm>=1.0",
+        ],
+    },
+    entry_points={"console_scripts": ["mmseg-volo = _mmseg_volo_startup:main"]},
+    cmdclass={"build_py": BuildWithStartupHook},
+)
