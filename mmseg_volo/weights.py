@@ -100,7 +100,10 @@ def _is_plain_data(config_text: object) -> bool:
 def _drop_config_code(checkpoint: dict, source: str) -> None:
     """MMEngine executes a checkpoint's config text on resume, and in inferencers given no config."""
     hub = checkpoint.get("message_hub")
-    for holder in checkpoint.get("meta"), hub.get("runtime_info") if isinstance(hub, dict) else None:
+    for holder in (
+        checkpoint.get("meta"),
+        hub.get("runtime_info") if isinstance(hub, dict) else None,
+    ):
         for key in "cfg", "config":
             if isinstance(holder, dict) and key in holder and not _is_plain_data(holder[key]):
                 del holder[key]

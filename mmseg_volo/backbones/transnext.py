@@ -55,7 +55,9 @@ class ConvGLU(nn.Module):
         super().__init__()
         hidden = int(2 * width * ratio / 3)
         self.fc1 = Linear(width, 2 * hidden)
-        self.dwconv = nn.ModuleDict({"dwconv": FanOutConv2d(hidden, hidden, 3, 1, 1, groups=hidden)})
+        self.dwconv = nn.ModuleDict(
+            {"dwconv": FanOutConv2d(hidden, hidden, 3, 1, 1, groups=hidden)}
+        )
         self.fc2 = Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -115,7 +117,9 @@ class AggregatedAttention(CosineAttention):
             linear(x, weight, bias).unflatten(3, by_head)
             for weight, bias in zip(self.kv.weight.chunk(2), self.kv.bias.chunk(2))
         )
-        pooled_key, pooled_value = self.kv(pooled.flatten(1, 2)).unflatten(2, (2, *by_head)).unbind(2)
+        pooled_key, pooled_value = (
+            self.kv(pooled.flatten(1, 2)).unflatten(2, (2, *by_head)).unbind(2)
+        )
         parameters = HeadParameters(
             embedding=self.query_embedding.squeeze(1),
             sharpness=F.softplus(self.temperature).flatten(),

@@ -79,8 +79,12 @@ class Stem(nn.Module):
         super().__init__()
         # Keyed by their places in the published Sequential, where every third layer is a ReLU.
         self.conv = nn.ModuleDict()
-        for place, (channels, side, stride) in enumerate([(in_channels, 7, 2), *[(hidden, 3, 1)] * 2]):
-            self.conv[f"{3 * place}"] = Conv2d(channels, hidden, side, stride, side // 2, bias=False)
+        for place, (channels, side, stride) in enumerate(
+            [(in_channels, 7, 2), *[(hidden, 3, 1)] * 2]
+        ):
+            self.conv[f"{3 * place}"] = Conv2d(
+                channels, hidden, side, stride, side // 2, bias=False
+            )
             self.conv[f"{3 * place + 1}"] = nn.BatchNorm2d(hidden)
         self.proj = Conv2d(hidden, width, 4, 4)
 
@@ -137,7 +141,13 @@ class VOLO(Backbone):
 
     def parts(self) -> list[list[nn.Module | nn.Parameter]]:
         first, downsample, second, third, fourth = self.network
-        return [[self.patch_embed], [first], [downsample, self.pos_embed, second], [third], [fourth]]
+        return [
+            [self.patch_embed],
+            [first],
+            [downsample, self.pos_embed, second],
+            [third],
+            [fourth],
+        ]
 
     def stages(self, image: Tensor) -> Iterator[Tensor]:
         outlookers, downsample, *transformers = self.network

@@ -46,7 +46,9 @@ class _Chunks:
         assert self.bias
         band = slice(rows.start // self.width, rows.stop // self.width)
         index, weight = self.bias.index[band].flatten(0, 1), self.bias.weight[band].flatten(0, 1)
-        return weight.new_zeros(len(index), self.bias.strips.shape[1]).scatter_add_(1, index, weight)
+        return weight.new_zeros(len(index), self.bias.strips.shape[1]).scatter_add_(
+            1, index, weight
+        )
 
     def bias_of(self, heads: slice, rows: slice) -> Tensor | None:
         if not self.bias:
@@ -55,7 +57,9 @@ class _Chunks:
         index = self.bias.index[rows.start // self.width : rows.stop // self.width]
         count, entries, width, key_columns = strips.shape
         if index.shape[2] == 1:
-            places = (index.mT * width + torch.arange(width, device=index.device)[:, None]).flatten()
+            places = (
+                index.mT * width + torch.arange(width, device=index.device)[:, None]
+            ).flatten()
             gathered = [part.flatten(0, 1).index_select(0, places) for part in strips]
             bias = torch.stack(gathered) if count > 1 else gathered[0]
         else:
@@ -65,7 +69,10 @@ class _Chunks:
 
     def strips_grad(self, logits_grad: Tensor, rows: slice) -> Tensor:
         assert self.bias
-        count, (key_rows, key_columns) = len(logits_grad), (self.bias.index.shape[1], self.bias.strips.shape[3])
+        count, (key_rows, key_columns) = (
+            len(logits_grad),
+            (self.bias.index.shape[1], self.bias.strips.shape[3]),
+        )
         by_row = logits_grad.view(count, -1, self.width, key_rows, key_columns).transpose(2, 3)
         mixer = self.row_mixer(rows).t().contiguous().expand(count, -1, -1)
         mixed = product(mixer, by_row.reshape(count, -1, self.width * key_columns))
@@ -77,7 +84,9 @@ def _by_head(x: Tensor) -> Tensor:
     return at_least_float32(x).transpose(1, 2).contiguous()
 
 
-def _bias(strips: Tensor | None, index: Tensor | None, weight: Tensor | None) -> PositionBias | None:
+def _bias(
+    strips: Tensor | None, index: Tensor | None, weight: Tensor | None
+) -> PositionBias | None:
     if strips is None or index is None or weight is None:
         return None
     return PositionBias(strips, index, weight)

@@ -32,7 +32,9 @@ def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if tuned_for_cpu(x) and not needs_grad(x, weight, bias) and not torch.compiler.is_compiling():
         fused = torch.ops.mkldnn._convolution_pointwise
         ones = [1, 1]
-        return to_pixels(fused(to_planes(x), weight, bias, ones, ones, ones, groups, "gelu", [], "none"))
+        return to_pixels(
+            fused(to_planes(x), weight, bias, ones, ones, ones, groups, "gelu", [], "none")
+        )
     return cheap(F.gelu, to_pixels(F.conv2d(to_planes(x), weight, bias, padding=1, groups=groups)))
 
 

@@ -79,7 +79,9 @@ def _table(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tenso
         roots = -(ys[:, None] * w1[:, 0] + b1) / w1[:, 1]
         switches = torch.searchsorted(xs, roots)
         falling = w1[:, 1].signbit()
-    lines = (torch.stack([w1[:, 0], w1[:, 1], b1])[:, None] * w2)[:, :, None]  # (3, heads, 1, units)
+    lines = (torch.stack([w1[:, 0], w1[:, 1], b1])[:, None] * w2)[
+        :, :, None
+    ]  # (3, heads, 1, units)
     at_start = (lines * falling).sum(-1, keepdim=True)
     shape = (*lines.shape[:2], ys.shape[0], -1)
     steps = lines.new_zeros(*shape[:3], xs.shape[0] + 1).scatter_add(

@@ -1,0 +1,46 @@
+# What `mmseg-volo prepare` writes. Images larger than `scale` are shrunk to fit it.
+train_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="LoadAnnotations"),
+    dict(
+        type="RandomScaleCrop",
+        scale=(1536, 384),
+        enlarge=False,
+        ratio_range=(0.7, 1.3),
+        crop_size=(192, 192),
+        cat_max_ratio=0.75,
+        flip_prob=0.5,
+    ),
+    dict(
+        type="FastPhotoMetricDistortion",
+        hue_delta=6,
+        saturation_range=(0.7, 1.3),
+        contrast_range=(0.7, 1.3),
+    ),
+    dict(type="PackSegInputs"),
+]
+test_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="ShrinkToFit", scale=(1536, 384)),
+    dict(type="LoadAnnotations"),
+    dict(type="PackSegInputs"),
+]
+train_dataloader = dict(
+    num_workers=2,
+    dataset=dict(
+        type="SegFolders",
+        data_root="data",
+        data_prefix=dict(img_path="images/train", seg_map_path="labels/train"),
+        pipeline=train_pipeline,
+    ),
+)
+val_dataloader = dict(
+    num_workers=2,
+    dataset=dict(
+        type="SegFolders",
+        data_root="data",
+        data_prefix=dict(img_path="images/val", seg_map_path="labels/val"),
+        pipeline=test_pipeline,
+    ),
+)
+test_dataloader = val_dataloader

@@ -1,0 +1,2 @@
+_base_ = "segmentor.py"
+model = dict(decode_head=dict(type="FusedSegformerHead", channels=256))

@@ -1,0 +1,32 @@
+# For a few hundred images of your own: mmseg-volo train quickstart --data-root data/
+_base_ = [
+    "_base_/models/transnext_segformer.py",
+    "_base_/datasets/prepared.py",
+    "_base_/schedules/transnext_segformer.py",
+    "_base_/runtime.py",
+]
+model = dict(
+    data_preprocessor=dict(size=(192, 192)),
+    backbone=dict(
+        arch="micro",
+        img_size=192,
+        drop_path_rate=0.1,
+        init_cfg=dict(
+            checkpoint="https://huggingface.co/DaiShiResearch/transnext-micro-224-1k/resolve/main/transnext_micro_224_1k.pth"
+        ),
+    ),
+    decode_head=dict(in_channels=[48, 96, 192, 384], channels=128),
+    test_cfg=dict(crop_size=(192, 192), stride=(128, 128)),
+)
+tta = dict(ratios=(0.75, 1.0, 1.25))
+optim_wrapper = dict(optimizer=dict(lr=1e-4), clip_grad=dict(max_norm=5.0))
+param_scheduler = [dict(type="WarmupPolyLR", warmup=150, end=4000)]
+train_cfg = dict(max_iters=4000, val_interval=1000, batch_size=4)
+default_hooks = dict(checkpoint=dict(interval=500))
+# What --from-scratch changes: random weights need larger steps.
+from_scratch = dict(
+    optim_wrapper=dict(
+        optimizer=dict(lr=8e-4, weight_decay=0.05),
+        paramwise_cfg=dict(custom_keys=dict(head=dict(lr_mult=2.0))),
+    )
+)

@@ -1,0 +1,15 @@
+# A reconstruction: VOLO's authors released no segmentation code.
+_base_ = "volo_upernet_ade20k.py"
+model = dict(
+    backbone=dict(
+        arch="d4",
+        pretrain_size=448,
+        drop_path_rate=0.5,
+        init_cfg=dict(
+            checkpoint="https://huggingface.co/timm/volo_d4_448.sail_in1k/resolve/main/model.safetensors"
+        ),
+    ),
+    neck=dict(in_channels=[384, 768, 768, 768]),
+    decode_head=dict(in_channels=[384, 768, 768, 768]),
+    auxiliary_head=dict(in_channels=768),
+)

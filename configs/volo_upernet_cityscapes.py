@@ -1,0 +1,14 @@
+# A reconstruction: VOLO's authors released no segmentation code.
+_base_ = [
+    "_base_/models/volo_upernet.py",
+    "_base_/datasets/cityscapes.py",
+    "_base_/schedules/volo_upernet.py",
+    "_base_/runtime.py",
+]
+model = dict(
+    data_preprocessor=dict(size=(1024, 1024)),
+    decode_head=dict(num_classes=19),
+    auxiliary_head=dict(num_classes=19),
+    test_cfg=dict(crop_size=(1024, 1024), stride=(768, 768)),
+)
+train_cfg = dict(batch_size=8)
