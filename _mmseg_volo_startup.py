@@ -40,12 +40,12 @@ def _missing_operator(name: str) -> object:
     return refuse
 
 
-def main() -> int:
+def main(*command: str) -> int:
     global defer_registration
     defer_registration = True
     from mmseg_volo.cli import main
 
-    return main()
+    return main([*command, *sys.argv[1:]])
 
 
 sys.meta_path.append(_MissingExtension())  # type: ignore[arg-type]

@@ -4,7 +4,8 @@ import _mmseg_volo_startup
 from mmseg_volo.catalogue import config_path
 from mmseg_volo.errors import UserError
 
-__all__ = ["UserError", "config_path"]
+__all__ = ["Predictor", "UserError", "config_path"]
 
 if not _mmseg_volo_startup.defer_registration:
     from mmseg_volo import registration  # noqa: F401
+    from mmseg_volo.predict import Predictor

@@ -25,3 +25,16 @@ def config_path(name: str) -> Path:
             f"{hint}`mmseg-volo configs` lists the shipped ones."
         )
     return _FOLDER / f"{stem}.py"
+
+
+# mIoU as the papers give it: single scale, and multi-scale with flips.
+PUBLISHED: dict[str, tuple[float | None, float]] = {
+    "transnext_upernet_ade20k": (51.1, 51.5),
+    "transnext_small_upernet_ade20k": (52.2, 52.5),
+    "transnext_base_upernet_ade20k": (53.0, 53.5),
+    "volo_upernet_ade20k": (None, 50.5),
+    "volo_d3_upernet_ade20k": (None, 52.9),
+    "volo_d5_upernet_ade20k": (None, 54.3),
+    "volo_upernet_cityscapes": (None, 83.1),
+    "volo_d4_upernet_cityscapes": (None, 84.3),
+}

@@ -105,14 +105,15 @@ def mean_probabilities(fields: Sequence[LogitField]) -> Iterator[Tensor]:
 
 
 def most_likely(fields: Sequence[LogitField]) -> Tensor:
-    """(H, W) int64: the best class of each pixel, over one or more views of an image."""
+    """(H, W), uint8 if that will do: the best class of each pixel, over one or more views of an image."""
     first = fields[0]
     bands = first.bands(first.band_height) if len(fields) == 1 else mean_probabilities(fields)
     mask, check, top = None, 0.0, 0
     for band in bands:
         best, classes = band.max(2)
         # One buffer: small results kept between large temporaries would fragment the heap.
-        mask = classes.new_empty(first.shape) if mask is None else mask
+        dtype = torch.uint8 if first.classes <= 256 else torch.int64
+        mask = classes.new_empty(first.shape, dtype=dtype) if mask is None else mask
         mask[top : top + len(band)] = classes
         check, top = check + (best * 0).sum(), top + len(band)
     if check != 0:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmengine.model import BaseTTAModel
 from mmengine.registry import MODELS
 from mmengine.structures import PixelData
 from mmseg.models import EncoderDecoder
@@ -125,7 +124,7 @@ class FusedEncoderDecoder(EncoderDecoder):
         samples = data_samples or [SegDataSample() for _ in inputs]
         for image, sample in zip(inputs, samples):
             field = self.logit_field(image, sample.metainfo)
-            sample.pred_sem_seg = PixelData(data=most_likely([field])[None])
+            sample.pred_sem_seg = PixelData(data=most_likely([field])[None].long())
             sample.seg_logits = LazyLogits.of(field)
         return samples
 
@@ -155,7 +154,7 @@ def view_fields(model: FusedEncoderDecoder, views: Sequence[dict]) -> list[Logit
 
 @torch.no_grad()
 def segment(model: EncoderDecoder, item: dict) -> Tensor:
-    """The (H, W) mask of one output of a test pipeline, averaged over its views if it has any."""
+    """The (H, W) uint8 mask of one output of a test pipeline, averaged over its views if it has any."""
     views = item.get("views", [item])
     if isinstance(model, FusedEncoderDecoder) and model.has_plain_logits:
         return most_likely(view_fields(model, views))
@@ -163,10 +162,10 @@ def segment(model: EncoderDecoder, item: dict) -> Tensor:
     for view in views:
         (result,) = model.test_step({key: [value] for key, value in view.items()})
         if len(views) == 1:
-            return result.pred_sem_seg.data[0].long()
+            return result.pred_sem_seg.data[0].byte()
         scores = result.seg_logits.data  # already probabilities if there is one channel
         total = total + (scores.softmax(0) if len(scores) > 1 else scores)
         del result.seg_logits, result.pred_sem_seg
     if len(total) > 1:
-        return total.argmax(0)
-    return (total[0] / len(views) > model.decode_head.threshold).long()
+        return total.argmax(0).byte()
+    return (total[0] / len(views) > model.decode_head.threshold).byte()

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import pickle
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -111,6 +112,14 @@ def _drop_config_code(checkpoint: dict, source: str) -> None:
                 print_log(message, "current", logging.WARNING)
 
 
+def _check_sums(path: Path) -> None:
+    """`torch.load` skips the archive's checksums, and so would load flipped bits as weights."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (bad := archive.testzip()):
+                raise zipfile.BadZipFile(bad)
+
+
 def read_checkpoint(source: str | Path, map_location: Any = "cpu") -> dict:
     """The content of a PyTorch or safetensors file, given by path or URL."""
     source = str(source)
@@ -120,6 +129,7 @@ def read_checkpoint(source: str | Path, map_location: Any = "cpu") -> dict:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
+        _check_sums(path)
         with torch.serialization.safe_globals(_harmless_types()):
             checkpoint = torch.load(path, map_location or "cpu", weights_only=True)
     except Exception as error:  # damaged files fail in many ways

@@ -15,8 +15,7 @@ from mmseg_volo.ops.attention import self_attention
 from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.ops.linear import linear_gelu
 from mmseg_volo.ops.outlook import outlook_attention
-from mmseg_volo.ops.recompute import cheap, keep_less
-from mmseg_volo.ops.resample import average_pool
+from mmseg_volo.ops.recompute import keep_less
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from mmseg_volo.heads.loss import FusedLossHead
 from mmseg_volo.layers import batch_norm_relu
-from mmseg_volo.ops.conv import conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
+from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
 from mmseg_volo.ops.linear import linear
-from mmseg_volo.ops.recompute import cheap, keep_less, remake_as
+from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize
 
 
@@ -90,7 +90,7 @@ class FusedSegformerHead(_PyramidHead, SegformerHead):
             linear(_pointwise(conv, x), weight) for x, conv, weight in zip(maps, self.convs, slices)
         )
         for term in rest:
-            total += resize(term, total.shape[1:3], self.align_corners)
+            total = add_to(total, resize(term, total.shape[1:3], self.align_corners))
         return _finish(self.fusion_conv, total)
 
 

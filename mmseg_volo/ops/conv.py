@@ -26,6 +26,11 @@ def to_pixels(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous()
 
 
+def add_to(total: Tensor, term: Tensor) -> Tensor:
+    """`total + term`, overwriting `total` where autograd is not watching."""
+    return total + term if needs_grad(total, term) or exporting() else total.add_(term)
+
+
 def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`GELU` of a 3x3 depthwise convolution, padded by one."""
     groups = x.shape[3]
@@ -84,5 +89,5 @@ def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bo
     total = conv3x3(maps[0], first)
     for x, part in zip(maps[1:], rest):
         term = _conv3x3_of_resized(x, part, total.shape[1:3], align_corners)
-        total = total + term if total.requires_grad or exporting() else total.add_(term)
+        total = add_to(total, term)
     return total

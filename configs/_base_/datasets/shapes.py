@@ -4,17 +4,17 @@ train_pipeline = [
     dict(type="LoadAnnotations"),
     dict(
         type="RandomScaleCrop",
-        scale=(512, 128),
+        scale=(2048, 512),
         enlarge=False,
         ratio_range=(0.8, 1.25),
-        crop_size=(96, 96),
+        crop_size=(128, 128),
         flip_prob=0.5,
     ),
     dict(type="PackSegInputs"),
 ]
 test_pipeline = [
     dict(type="LoadImageFromFile"),
-    dict(type="ShrinkToFit", scale=(512, 128)),
+    dict(type="ShrinkToFit", scale=(2048, 512)),
     dict(type="LoadAnnotations"),
     dict(type="PackSegInputs"),
 ]

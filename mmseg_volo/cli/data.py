@@ -1,0 +1,39 @@
+"""The commands that need no model."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from mmseg_volo.data.scheme import public_scheme, stored_scheme
+from mmseg_volo.errors import UserError
+
+
+def score(args: Namespace) -> None:
+    from mmseg_volo.evaluation.score import score
+
+    if args.dataset.lower() in ("ade20k", "cityscapes"):
+        scheme = public_scheme(args.dataset.lower())
+    elif Path(args.dataset).is_dir():
+        scheme = stored_scheme(Path(args.dataset))
+    else:
+        raise UserError(
+            f"--dataset {args.dataset} must be ade20k, cityscapes or a data set's folder."
+        )
+    confusion = score(args.predictions, args.labels, scheme)
+    print(json.dumps(confusion.metrics(), indent=1) if args.json else confusion)
+
+
+def prepare(args: Namespace) -> None:
+    from mmseg_volo.data.prepare import prepare
+
+    print(
+        prepare(
+            args.images,
+            args.masks,
+            args.out,
+            classes=args.classes,
+            ignore=args.ignore,
+            val=args.val,
+            val_fraction=args.val_fraction,
+        )
+    )

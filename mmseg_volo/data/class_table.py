@@ -1,0 +1,230 @@
+"""Class tables as annotation tools, data sets and spreadsheets write them."""
+
+import csv
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mmseg_volo.data.scheme import Colour
+from mmseg_volo.errors import UserError
+
+MAX_BYTES = 2**20
+_NAME_COLUMNS = (
+    *("name", "classname", "classnames", "labelname", "title", "class", "classes", "label"),
+    *("labels", "category", "categoryname", "names", "description"),
+)
+_VALUE_COLUMNS = (
+    *("pixelvalue", "value", "id", "classid", "labelid", "categoryid", "index", "idx"),
+    *("classindex", "code", "number", "no", "label", "class"),
+)
+_COLOUR_COLUMNS = (
+    "color",
+    "colour",
+    "rgb",
+    "hex",
+    "colorrgb",
+    "hexcolor",
+    "rgbvalues",
+    "colorcode",
+)
+_HEX = re.compile(r"#([0-9a-f]{6})(?:[0-9a-f]{2})?\b", re.IGNORECASE)
+_BETWEEN = r"""[\s,;:|=()\[\]"']"""
+# How many numbers stand before and after the name; seven is ITK-SNAP's.
+_LAYOUTS = ((7, 0), (4, 0), (1, 3), (3, 1), (0, 4), (3, 0), (0, 3), (1, 0), (0, 1), (0, 0))
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    value: int | None = None
+    colour: Colour | None = None
+
+
+def parse_colour(text: object) -> Colour | None:
+    """From `#c81e0a`, `200,30,10`, `(200 30 10)` or a list; None if it is none of these."""
+    text = str(text).strip()
+    if match := _HEX.fullmatch("#" + text.removeprefix("#")):
+        return tuple(bytes.fromhex(match[1]))
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
+    if len(numbers) in (3, 4) and all(re.fullmatch(r"\d{1,3}(\.0+)?", n) for n in numbers[:3]):
+        colour = tuple(int(float(number)) for number in numbers[:3])
+        return colour if max(colour) < 256 else None
+    return None
+
+
+def _whole(text: object) -> int | None:
+    match = re.fullmatch(r"(-?\d{1,10})(\.0*)?", str(text).strip())
+    return int(match[1]) if match else None
+
+
+def _key(title: object) -> str:
+    return re.sub(r"[^a-z]", "", str(title).lower())
+
+
+def _colour_in(text: object, row: object) -> Colour:
+    if (colour := parse_colour(text)) is None:
+        raise ValueError(f"{text!r} in {row} is no colour: write R,G,B from 0 to 255, or #RRGGBB")
+    return colour
+
+
+def _from_record(record: Mapping) -> Entry:
+    cells = {_key(title): cell for title, cell in record.items() if cell not in (None, "")}
+    named = [column for column in _NAME_COLUMNS if column in cells]
+    if not named:
+        raise ValueError(f"the row {list(record.values())} has no class name")
+    name = next((column for column in named if _whole(cells[column]) is None), named[0])
+    values = (_whole(cells.get(column)) for column in _VALUE_COLUMNS if column != name)
+    colour = next((cells[column] for column in _COLOUR_COLUMNS if column in cells), None)
+    for channels in "rgb", ("red", "green", "blue"):
+        if any(channel in cells for channel in channels):
+            colour = [cells.get(channel) for channel in channels]
+    return Entry(
+        str(cells[name]),
+        next((value for value in values if value is not None), None),
+        None if colour is None else _colour_in(colour, repr(cells[name])),
+    )
+
+
+def _from_pair(key: str, content: Any) -> Entry:
+    if isinstance(content, Mapping):
+        own = "id" if _whole(key) is not None else "name"
+        return _from_record({own: key, **content})
+    if _whole(key) is not None:
+        return Entry(str(content), _whole(key))
+    if colour := parse_colour(key) if key.startswith(("#", "(")) or "," in key else None:
+        return Entry(str(content), colour=colour)
+    if _whole(content) is not None:
+        return Entry(key, _whole(content))
+    return Entry(key, colour=_colour_in(content, repr(key)))
+
+
+def _from_structure(content: Any) -> list[Entry]:
+    """JSON or YAML: a list of names or records, or a mapping, perhaps under a telling key."""
+    if isinstance(content, list):
+        return [_from_record(x) if isinstance(x, Mapping) else Entry(str(x)) for x in content]
+    if not isinstance(content, Mapping):
+        raise ValueError("it holds neither a list nor a mapping")
+    for key in "classes", "labels", "categories", "names", "id2label", "class_names":
+        if isinstance(content.get(key), list | Mapping):
+            entries, palette = _from_structure(content[key]), content.get("palette") or []
+            if len(palette) != len(entries):
+                return entries
+            return [Entry(e.name, e.value, _colour_in(c, e.name)) for e, c in zip(entries, palette)]
+    return [_from_pair(str(key), value) for key, value in content.items()]
+
+
+def _under_header(lines: list[str]) -> list[Entry] | None:
+    delimiter = max("\t;,| ", key=lambda mark: lines[0].count(mark) * (1 if mark == " " else 99))
+    header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    titles = [_key(title) for title in header if title.strip()]
+    known = {*_NAME_COLUMNS, *_VALUE_COLUMNS, *_COLOUR_COLUMNS, *"rgb", "red", "green", "blue"}
+    if len(titles) == 1 or _key(lines[0]) in _NAME_COLUMNS:
+        is_header = _key(lines[0]) in _NAME_COLUMNS[:9] and not re.search(r"\d", lines[0])
+        return _from_lines(lines[1:]) if is_header and rows else None
+    if not set(titles) & set(_NAME_COLUMNS) or len(set(titles) & known) < 2 - (delimiter != " "):
+        return None
+    if any(_whole(title) is not None or _HEX.search(title) for title in header):
+        return None
+    if any(len(row) > len(header) and "".join(row[len(header) :]).strip() for row in rows):
+        return _from_lines(lines[1:])  # unquoted colours, or names with the delimiter in them
+    return [_from_record(dict(zip(header, map(str.strip, row)))) for row in rows]
+
+
+def _from_numbers(name: str, numbers: list[int], id_last: bool, line: str) -> Entry:
+    if len(numbers) < 3:
+        return Entry(name, *numbers)
+    value = None if len(numbers) == 3 else numbers.pop(-1 if id_last else 0)
+    return Entry(name, value, _colour_in(numbers[:3], repr(line)))
+
+
+def _unquoted(name: str) -> str:
+    name = name.strip(" \t,;:|")
+    quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "\"'"
+    return name[1:-1].replace('""', '"') if quoted else name
+
+
+def _from_lines(lines: list[str]) -> list[Entry]:
+    """Rows with no header: a name, with a number or a colour before or after it."""
+    if len(lines) == 1:
+        return [Entry(_unquoted(name)) for name in re.split(r"[,;\t]", lines[0]) if name.strip()]
+    rows = [_HEX.sub(lambda m: ",{},{},{},".format(*bytes.fromhex(m[1])), line) for line in lines]
+    for before, after in _LAYOUTS:
+        lead = (rf"{_BETWEEN}*+" + rf"(-?\d++)[.]?(?!\d)(?:{_BETWEEN}|-(?!\d))+?" * before) * bool(
+            before
+        )
+        trail = rf"{_BETWEEN}++(-?\d++)" * after + rf"{_BETWEEN}*+" * bool(after)
+        name = r"""\s*+(?P<name>"(?:[^"]|"")*+"|'[^']*+'|\S.*?(?:\([^()\d]*\))?)"""
+        matches = [re.fullmatch(lead + name + trail + r"[\s,;]*+", row) for row in rows]
+        found = [match for match in matches if match]
+        if len(found) < len(rows):
+            if before + after == 3 and 2 * len(found) >= len(rows):
+                raise ValueError(f"the row {lines[matches.index(None)]!r} lacks the others' colour")
+            continue
+        names = [_unquoted(match["name"]) for match in found]
+        numbers = [[int(n) for i, n in enumerate(m.groups()) if i != before] for m in found]
+        if before + after and len(set(names)) < len(names):
+            continue  # "zone 1" and "zone 2" are names
+        if (
+            before + after == 4
+            and len({row[-1] for row in numbers}) == 1 < len({tuple(row[:3]) for row in numbers})
+            and len({row[0] for row in numbers}) < len(numbers) + (numbers[0][-1] == 255)
+        ):
+            numbers = [row[:3] for row in numbers]  # the fourth is opacity
+        id_last = (before, after) == (3, 1) or (
+            before + after == 4 and all(row[3:] == [i] for i, row in enumerate(numbers))
+        )
+        return [_from_numbers(*row, id_last, line) for *row, line in zip(names, numbers, lines)]
+    raise AssertionError("the last layout fits any row")
+
+
+def _parse(text: str, suffix: str) -> list[Entry]:
+    if suffix == ".json" or re.match(r"""\s*(\{|\[\s*["{\]])""", text):
+        return _from_structure(json.loads(text))
+    if suffix in (".yaml", ".yml"):
+        return _from_structure(yaml.load(text, yaml.BaseLoader))  # `no` and `on` stay names
+    lines = [line.strip(" \xa0") for line in re.split(r"[\r\n]+", text)]
+    lines = [
+        line
+        for line in lines
+        if line.strip(' \t,;|"-\x1a')
+        and (not line.startswith("#") or _HEX.match(line))
+        and not re.fullmatch(r"sep=.", line)  # Excel's note on its delimiter
+    ]
+    if long := next((line for line in lines if len(line) > 4000), None):
+        raise ValueError(f"the line starting {long[:30]!r} is over 4,000 characters long")
+    return (_under_header(lines) or _from_lines(lines)) if lines else []
+
+
+def read_class_table(path: Path) -> list[Entry]:
+    """The classes in file order. All have a value or none has, and likewise a colour."""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise UserError(f"The class table {path} must be a text file of at most 1 MiB.")
+    content = path.read_bytes()
+    try:
+        entries = _parse(content.decode(json.detect_encoding(content)), path.suffix.lower())
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it again in that encoding.") from error
+    except (ValueError, yaml.YAMLError, csv.Error, RecursionError) as error:
+        raise UserError(f"Cannot read the class table {path}: {error}.") from error
+    entries = [
+        Entry(unicodedata.normalize("NFC", entry.name.strip()), entry.value, entry.colour)
+        for entry in entries
+        if entry.name != "__ignore__"  # labelme's first line, which takes no number
+    ]
+    if not entries:
+        raise UserError(f"The class table {path} lists no classes.")
+    for field in "value", "colour":
+        lacking = [entry.name for entry in entries if getattr(entry, field) is None]
+        if 0 < len(lacking) < len(entries):
+            raise UserError(f"{path} gives no {field} for {lacking[0]!r}, but does for others.")
+    keys = Counter(e.value if e.value is not None else e.colour or e.name for e in entries)
+    if twice := [key for key, count in keys.items() if count > 1]:
+        raise UserError(f"{path} lists {twice[0]!r} twice. Give each class its own.")
+    return entries

@@ -1,0 +1,166 @@
+"""`prepare`: from folders of images and masks to a data set."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmseg_volo.data.class_table import read_class_table
+from mmseg_volo.data.decoding import decode, upright
+from mmseg_volo.data.image_survey import ImageFacts, ImageSurvey, facts_of
+from mmseg_volo.data.legend import Legend, infer_legend, spell
+from mmseg_volo.data.mask_survey import Mask, Survey, read_mask
+from mmseg_volo.data.pairing import check_same_size, no_image, no_mask, pair_folders
+from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme, count_values
+from mmseg_volo.errors import UserError, listing
+from mmseg_volo.files import distinct_stems, new_folder, write_json
+from mmseg_volo.parallel import all_of
+from mmseg_volo.tables import table_text
+
+
+@dataclass
+class _Pair:
+    image: Path
+    mask: Path
+    split: str
+    name: str = ""
+    orientation: int = 1  # the image's
+    # Whether the mask was drawn on the image as stored, not upright. None if sizes do not tell.
+    as_stored: bool | None = None
+
+
+def _find_pairs(sources: dict[str, tuple[Path, Path]]) -> list[_Pair]:
+    pairs, faults, spare = [], [], {}
+    for split, (images, masks) in sources.items():
+        pairing = pair_folders(images, masks, loosely=True)
+        pairs += [_Pair(image, mask, split) for image, mask in pairing.pairs]
+        faults += [no_mask(image, masks) for image in pairing.lone_images]
+        spare |= {mask: no_image(mask, images) for mask in pairing.lone_masks}
+    used = {pair.mask for pair in pairs}
+    if faults := faults or [fault for mask, fault in spare.items() if mask not in used]:
+        raise UserError(listing(faults, 5, "\n"))
+    # Sets that number each split from 1 are common, so names need differ only within a split.
+    for split in sources:
+        members = [pair for pair in pairs if pair.split == split]
+        for pair, name in zip(members, distinct_stems([pair.image for pair in members])):
+            pair.name = name
+    return pairs
+
+
+def _hold_out(pairs: list[_Pair], fraction: float) -> None:
+    """By a hash of the name, so that the split depends on neither the machine nor the order."""
+    if not 0 < fraction < 1:
+        raise UserError(f"--val-fraction {fraction} must lie between 0 and 1.")
+    if len(pairs) < 2:
+        raise UserError(f"{pairs[0].image} is the only image: one must be held out. Cut it up.")
+    order = sorted(pairs, key=lambda p: hashlib.sha256(p.name.encode(errors="replace")).digest())
+    for pair in order[: min(max(round(fraction * len(pairs)), 1), len(pairs) - 1)]:
+        pair.split = "val"
+
+
+def _inspect(pair: _Pair) -> tuple[_Pair, ImageFacts, Mask]:
+    image, mask = decode(pair.image), read_mask(pair.mask)
+    stored = image.pixels.shape[:2]
+    shown = upright(image.pixels, image.orientation).shape[:2]
+    pair.orientation = image.orientation
+    if stored != shown:
+        pair.as_stored = mask.shape == stored
+    check_same_size(pair.image, stored if pair.as_stored else shown, pair.mask, mask.shape)
+    return pair, facts_of(image), mask
+
+
+def _settle_orientations(pairs: list[_Pair]) -> list[str]:
+    """Annotation tools differ in whether they honour EXIF, but one set comes from one tool."""
+    turned = [pair for pair in pairs if 1 < pair.orientation <= 8]
+    evidence = {pair.as_stored for pair in turned} - {None}
+    for pair in turned:
+        if pair.as_stored is None and len(evidence) > 1:
+            raise UserError(
+                f"{pair.image} is turned by its EXIF tag. Some masks follow such tags and some do "
+                f"not, and the size of {pair.mask} does not tell. Save that photo without the tag."
+            )
+    for pair in turned:
+        pair.as_stored = True in evidence if pair.as_stored is None else pair.as_stored
+    masks = f"{sum(bool(pair.as_stored) for pair in turned)} masks drawn without them turn too"
+    return [f"{len(turned)} images are stood upright by their EXIF tags; {masks}."] * bool(turned)
+
+
+def _summary(legend: Legend, pixels: np.ndarray) -> str:
+    numbers = [*range(len(legend.classes)), IGNORED]
+    rows = [
+        (
+            number,
+            name,
+            listing([*map(spell, sources)], 4, " "),
+            f"{pixels[number] / pixels.sum():.2%}",
+        )
+        for number, name, sources in zip(numbers, [*legend.classes, "(ignored)"], legend.sources)
+        if sources
+    ]
+    return table_text(("label", "class", "source value", "share"), rows, "><<>")
+
+
+def prepare(
+    images: Path,
+    masks: Path,
+    out: Path,
+    *,
+    classes: Path | None = None,
+    ignore: Sequence[str] = (),
+    val: tuple[Path, Path] | None = None,
+    val_fraction: float = 0.2,
+) -> str:
+    """Write the data set to `out`, and return an account of what was inferred."""
+    sources = {"train": (images, masks)} | ({"val": val} if val else {})
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not empty. Remove it, or choose another --out.")
+    for folder in (folder for both in sources.values() for folder in both):
+        if out.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"--out {out} lies inside the source {folder}. Choose another place.")
+    table = read_class_table(classes) if classes else []
+    pairs = _find_pairs(sources)
+    if not val:
+        _hold_out(pairs, val_fraction)
+
+    survey, image_survey = Survey(), ImageSurvey()
+    for pair, facts, mask in all_of(_inspect, pairs, "reading"):
+        survey.add(pair.mask, mask)
+        image_survey.add(pair.image, facts)
+    legend, image_format = infer_legend(survey, table, ignore), image_survey.format()
+    notes = legend.notes + _settle_orientations(pairs)
+    scheme = Scheme.from_meta(dict(classes=legend.classes, palette=legend.palette))
+
+    with new_folder(out) as folder:
+
+        def write(pair: _Pair) -> tuple[str, np.ndarray]:
+            mask = read_mask(pair.mask)
+            labels = mask.relabelled([legend.class_of[mark] for mark in mask.marks])
+            labels = upright(labels, pair.orientation if pair.as_stored else 1)
+            scheme.write_mask(folder / "labels" / pair.split / f"{pair.name}.png", labels)
+            copy = folder / "images" / pair.split / f"{pair.name}{pair.image.suffix}"
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(pair.image, copy)
+            return pair.split, count_values(labels)
+
+        pixels = {"train": np.zeros(256, int), "val": np.zeros(256, int)}
+        for split, counts in all_of(write, pairs, "writing"):
+            pixels[split] += counts
+        description = dict(classes=scheme.classes, palette=scheme.palette)
+        write_json(folder / DESCRIPTION, description | dict(image_format=asdict(image_format)))
+
+    for split, counts in pixels.items():
+        if absent := [name for name, count in zip(legend.classes, counts) if not count]:
+            notes.append(f"No {split} mask shows {listing(absent)}.")
+    held_out = sum(pair.split == "val" for pair in pairs)
+    return "\n".join(
+        [
+            f"Paired {pairs[0].image.name} with {pairs[0].mask.name}, and so on.",
+            _summary(legend, pixels["train"] + pixels["val"]),
+            f"Images: {image_format}.",
+            *notes,
+            f"Wrote {len(pairs) - held_out} training and {held_out} validation pairs to {out}.",
+        ]
+    )

@@ -1,0 +1,180 @@
+"""A data set's classes, and how its label files number them."""
+
+import colorsys
+import runpy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from mmseg_volo.data.decoding import decode, upright
+from mmseg_volo.data.images import ImageFormat
+from mmseg_volo.errors import UserError, listing
+from mmseg_volo.files import read_json, replacing
+
+IGNORED = 255
+MAX_CLASSES = 255
+DESCRIPTION = "dataset.json"
+Colour = tuple[int, ...]
+_PREPARE = "`mmseg-volo prepare` converts such masks."
+
+
+def default_palette(count: int) -> list[Colour]:
+    """Hues a golden angle apart, so that neighbouring classes differ."""
+    shades = ((i * 0.618 % 1, 0.85 - i % 3 * 0.15, 0.95 - i // 3 % 3 * 0.2) for i in range(count))
+    return [tuple(round(255 * c) for c in colorsys.hsv_to_rgb(*shade)) for shade in shades]
+
+
+def count_values(labels: np.ndarray) -> np.ndarray:
+    """The 256 counts of a uint8 map. OpenCV counts in float32, which is exact up to 2**24."""
+    flat = labels.ravel()
+    parts = (flat[None, start : start + 2**24] for start in range(0, len(flat), 2**24))
+    return sum(cv2.calcHist([p], [0], None, [256], [0, 256]).ravel().astype(int) for p in parts)
+
+
+def only_0_and_255(example: object) -> str:
+    return (
+        f"{example} and all masks beside it hold only 0 and 255. Here 255 means 'ignore', which "
+        f"leaves one class and a perfect score. {_PREPARE}"
+    )
+
+
+def read_numbers(path: Path) -> np.ndarray:
+    """(H, W) uint8: the numbers in a label or prediction file, or an error if it holds none."""
+    decoded = decode(path)
+    if decoded.lossy:
+        raise UserError(f"{path} is a JPEG or the like, which blurs labels. {_PREPARE}")
+    pixels = decoded.pixels
+    if decoded.alpha and (pixels[..., -1] == pixels[0, 0, -1]).all():
+        pixels = pixels[..., :-1]
+    if pixels.shape[2] > 1 and (pixels != pixels[..., :1]).any():
+        raise UserError(f"{path} holds colours, not class numbers. {_PREPARE}")
+    values = upright(pixels[..., 0], decoded.orientation)
+    if values.dtype != np.uint8:
+        with np.errstate(invalid="ignore"):
+            wrong = values[values != values.astype(np.uint8)]
+        if len(wrong):
+            raise UserError(f"{path} holds the value {wrong[0]}, which is no class. {_PREPARE}")
+    return np.ascontiguousarray(values, np.uint8)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """In memory, classes run from 0 and `IGNORED` marks the rest. Files may number otherwise."""
+
+    classes: tuple[str, ...]
+    palette: tuple[Colour, ...]
+    values: tuple[int, ...]  # each class's number in the files
+    ignored: tuple[int, ...] = (IGNORED,)
+    image_format: ImageFormat = field(default_factory=ImageFormat)
+
+    @classmethod
+    def from_meta(cls, meta: Mapping[str, Any], source: object = "metainfo") -> Self:
+        """From `dataset.json`, or from the `dataset_meta` of a data set or a checkpoint."""
+        classes = meta.get("classes") if isinstance(meta, Mapping) else None
+        if not isinstance(classes, list | tuple) or not 2 <= len(classes) <= MAX_CLASSES:
+            raise UserError(f'{source} must list from 2 to {MAX_CLASSES} names under "classes".')
+        classes = tuple(map(str, classes))
+        if twice := [name for name, count in Counter(classes).items() if count > 1]:
+            raise UserError(f"{source} names two classes {twice[0]!r}. Give each its own name.")
+        palette = meta.get("palette") or default_palette(len(classes))
+        first = int(meta.get("reduce_zero_label", False))
+        try:
+            colours = np.array(palette, np.uint8).reshape(len(classes), 3).tolist()
+            image_format = ImageFormat.of(meta.get("image_format"))
+        except (ValueError, TypeError, OverflowError, KeyError) as error:
+            raise UserError(
+                f'{source}: "palette" needs one [r, g, b] from 0 to 255 for each class, and '
+                '"image_format", if given, needs "bands", "dtype", "mean" and "std".'
+            ) from error
+        values = meta.get("label_values") or range(first, first + len(classes))
+        ignored = meta.get("ignored_values") or [*range(first), IGNORED]
+        return cls(classes, tuple(map(tuple, colours)), tuple(values), tuple(ignored), image_format)
+
+    def to_meta(self) -> dict[str, Any]:
+        return dict(
+            classes=self.classes,
+            palette=[list(colour) for colour in self.palette],
+            label_values=self.values,
+            ignored_values=self.ignored,
+            image_format=asdict(self.image_format),
+        )
+
+    @cached_property
+    def to_class(self) -> np.ndarray:
+        """For each number in a file, its class or `IGNORED`."""
+        table = np.full(256, IGNORED, np.uint8)
+        table[list(self.values)] = range(len(self.values))
+        return table
+
+    def of_labels(self, path: Path) -> "Scheme":
+        """Cityscapes' converted label files say so in their name."""
+        if path.stem.endswith("_labelTrainIds"):
+            return replace(self, values=tuple(range(len(self.classes))), ignored=(IGNORED,))
+        return self
+
+    def check_values(self, path: Path, counts: np.ndarray, ignored: Sequence[int]) -> None:
+        wrong = sorted(set(np.flatnonzero(counts).tolist()) - {*self.values, *ignored})
+        if wrong:
+            run = len(self.values) == self.values[-1] - self.values[0] + 1
+            valid = f"{self.values[0]} to {self.values[-1]}" if run else listing(self.values, 255)
+            raise UserError(
+                f"{path} holds the value {listing(wrong)}, but the classes are numbered {valid}. "
+                "Correct the file, or check that it belongs to this data set."
+            )
+
+    def read_labels(self, path: Path) -> np.ndarray:
+        """(H, W) uint8 classes."""
+        scheme, numbers = self.of_labels(path), read_numbers(path)
+        scheme.check_values(path, count_values(numbers), scheme.ignored)
+        return cv2.LUT(numbers, scheme.to_class)
+
+    def write_mask(self, path: Path, mask: np.ndarray) -> None:
+        """A palette PNG, numbered like the data set's own label files."""
+        numbers, colours = np.full(256, IGNORED, np.uint8), np.zeros((256, 3), np.uint8)
+        numbers[: len(self.values)], colours[list(self.values)] = self.values, self.palette
+        image = Image.fromarray(cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers))
+        image.putpalette(colours.tobytes())
+        with replacing(path, durable=False) as file:
+            image.save(file, "PNG", compress_level=3)
+
+    def paint(self, mask: np.ndarray) -> np.ndarray:
+        """(H, W, 3) RGB, black where ignored."""
+        colours = np.zeros((1, 256, 3), np.uint8)
+        colours[0, : len(self.palette)] = self.palette
+        return cv2.LUT(cv2.cvtColor(mask, cv2.COLOR_GRAY2RGB), colours)
+
+
+_CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
+
+
+@cache
+def public_scheme(name: str) -> Scheme:
+    """The scheme of "ade20k" or "cityscapes", as downloaded."""
+    spec = find_spec("mmseg")
+    assert spec and spec.origin
+    # By path, since importing `mmseg.utils` would import torch, and `score` has no use for it.
+    tables = runpy.run_path(str(Path(spec.origin).parent / "utils" / "class_names.py"))
+    classes = [label.strip() for label in tables["get_classes"](name)]
+    meta: dict[str, Any] = dict(classes=classes, palette=tables["get_palette"](name))
+    if name == "ade20k":
+        return Scheme.from_meta(meta | dict(reduce_zero_label=True))
+    ignored = sorted({*range(34), IGNORED} - set(_CITYSCAPES_IDS))
+    return Scheme.from_meta(meta | dict(label_values=_CITYSCAPES_IDS, ignored_values=ignored))
+
+
+def stored_scheme(root: Path) -> Scheme:
+    """The scheme in a data set's `dataset.json`."""
+    if not (root / DESCRIPTION).is_file():
+        raise UserError(
+            f"{root / DESCRIPTION} does not exist. Make a data set from your files with "
+            "`mmseg-volo prepare IMAGES MASKS --out FOLDER`, and name that folder."
+        )
+    return Scheme.from_meta(read_json(root / DESCRIPTION), root / DESCRIPTION)

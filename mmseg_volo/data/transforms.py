@@ -1,0 +1,212 @@
+"""Pipeline steps: strict readers, and the stock augmentations with less work."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from mmcv.transforms import BaseTransform, Compose
+from mmengine.registry import TRANSFORMS
+from mmseg.datasets.transforms import PhotoMetricDistortion
+
+from mmseg_volo.data.images import ImageFormat, read_image
+from mmseg_volo.data.pairing import check_same_size
+from mmseg_volo.data.scheme import IGNORED, Scheme, count_values
+
+
+class ReadImage(BaseTransform):
+    """Takes the place of `LoadImageFromFile`."""
+
+    def __init__(self, image_format: ImageFormat) -> None:
+        self.image_format = image_format
+
+    def transform(self, results: dict) -> dict:
+        source = results["img"] if "img" in results else Path(results["img_path"])
+        image = read_image(source, self.image_format)
+        return results | dict(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
+
+
+class ReadLabels(BaseTransform):
+    """Takes the place of `LoadAnnotations`, and passes over images that have no label file."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme = scheme
+
+    def transform(self, results: dict) -> dict:
+        if not (path := results.get("seg_map_path")):
+            return results
+        labels = self.scheme.read_labels(Path(path))
+        check_same_size(results["img_path"], results["ori_shape"], path, labels.shape)
+        return results | dict(gt_seg_map=labels, seg_fields=[*results["seg_fields"], "gt_seg_map"])
+
+
+def fit_factor(size: Sequence[int], scale: Sequence[int]) -> float:
+    """How much to scale an image so that its long and short sides fit those of `scale`."""
+    return min(max(scale) / max(size), min(scale) / min(size))
+
+
+def _scaled(size: Sequence[int], factor: float) -> tuple[int, ...]:
+    return tuple(max(int(side * factor + 0.5), 1) for side in size)
+
+
+def _by_four_bands(operation: Any, image: np.ndarray) -> np.ndarray:
+    """Some of OpenCV's operations take no more."""
+    image = np.atleast_3d(image)
+    parts = [operation(image[..., band : band + 4]) for band in range(0, image.shape[2], 4)]
+    return np.atleast_3d(parts[0]) if len(parts) == 1 else np.dstack(parts)
+
+
+def _halve_while_large(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Bilinear sampling skips pixels when it shrinks by more than two, so average them first."""
+    while image.shape[0] > 2 * size[0] and image.shape[1] > 2 * size[1]:
+        half = (image.shape[1] // 2, image.shape[0] // 2)
+        image = _by_four_bands(lambda part, half=half: cv2.resize(part, half), image)
+    return image
+
+
+@TRANSFORMS.register_module()
+class ShrinkToFit(BaseTransform):
+    """Shrink an image to fit `scale` if it is larger, then scale it by `ratio`."""
+
+    def __init__(self, scale: Sequence[int], ratio: float = 1.0) -> None:
+        self.scale, self.ratio = scale, ratio
+
+    def transform(self, results: dict) -> dict:
+        old = results["img"].shape[:2]
+        size = _scaled(old, min(fit_factor(old, self.scale), 1) * self.ratio)
+        image = _halve_while_large(results["img"], size)
+        image = _by_four_bands(lambda part: cv2.resize(part, size[::-1]), image)
+        return results | dict(img=image, img_shape=size)
+
+
+@TRANSFORMS.register_module()
+class RandomScaleCrop(BaseTransform):
+    """`RandomResize(keep_ratio=True)`, `RandomCrop` and `RandomFlip`, resizing only the crop.
+
+    It draws the same random numbers in the same order. With `enlarge=False`, the size that
+    `ratio_range` multiplies is the one that `ShrinkToFit` gives.
+    """
+
+    def __init__(
+        self,
+        scale: Sequence[int],
+        ratio_range: Sequence[float],
+        crop_size: Sequence[int],
+        cat_max_ratio: float = 1.0,
+        flip_prob: float = 0.0,
+        enlarge: bool = True,
+    ) -> None:
+        self.scale, self.ratio_range, self.crop_size = scale, ratio_range, crop_size
+        self.cat_max_ratio, self.flip_prob, self.enlarge = cat_max_ratio, flip_prob, enlarge
+
+    def _draw_size(self, old: Sequence[int]) -> tuple[int, ...]:
+        low, high = self.ratio_range
+        ratio = np.random.random_sample() * (high - low) + low
+        if self.enlarge:
+            return _scaled(old, fit_factor(old, [int(side * ratio) for side in self.scale]))
+        return _scaled(old, min(fit_factor(old, self.scale), 1) * ratio)
+
+    def _is_varied(self, labels: np.ndarray) -> bool:
+        counts = count_values(labels)[:IGNORED]
+        return np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio
+
+    def _draw_crop(self, labels: np.ndarray, size: Sequence[int]) -> tuple[list[int], np.ndarray]:
+        corner = []
+        for axis, (new, crop) in enumerate(zip(size, self.crop_size)):
+            corner.append(np.random.randint(max(new - crop, 0) + 1))
+            places = np.arange(corner[-1], corner[-1] + min(crop, new))
+            # Nearest neighbours as OpenCV rounds them; ours are centred, as the image is.
+            nearest = (places + 0.5 * (not self.enlarge)) * (1 / (new / labels.shape[axis]))
+            labels = labels.take(nearest.astype(int), axis, mode="clip")
+        return corner, labels
+
+    def transform(self, results: dict) -> dict:
+        image = results["img"]
+        size = self._draw_size(image.shape[:2])
+        corner, labels = self._draw_crop(results["gt_seg_map"], size)
+        for _ in range(10 if self.cat_max_ratio < 1 else 0):
+            if self._is_varied(labels):
+                break
+            corner, labels = self._draw_crop(results["gt_seg_map"], size)
+        flip = np.random.random_sample() < self.flip_prob
+        if not self.enlarge:
+            image = _halve_while_large(image, size)
+        down, across = np.divide(image.shape[:2], size)
+        top, left = corner[0], corner[1] + flip * (labels.shape[1] - 1)
+        to_source = np.array(
+            [
+                [-across if flip else across, 0, (left + 0.5) * across - 0.5],
+                [0, down, (top + 0.5) * down - 0.5],
+            ]
+        )
+        how: dict[str, Any] = dict(
+            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, borderMode=cv2.BORDER_REPLICATE
+        )
+        crop = _by_four_bands(
+            lambda part: cv2.warpAffine(part, to_source, labels.shape[::-1], **how), image
+        )
+        labels = cv2.flip(labels, 1) if flip else labels
+        return results | dict(img=crop, gt_seg_map=labels, img_shape=labels.shape)
+
+
+@TRANSFORMS.register_module()
+class FastPhotoMetricDistortion(PhotoMetricDistortion):
+    """The stock distortion through look-up tables. Images other than 8-bit colour pass unchanged."""
+
+    _LEVELS = np.arange(256, dtype=np.uint8)
+
+    def convert(self, img: np.ndarray, alpha: float = 1, beta: float = 0) -> np.ndarray:
+        return cv2.LUT(img, super().convert(self._LEVELS, alpha, beta))
+
+    def _in_hsv(self, image: np.ndarray, channel: int, table: np.ndarray) -> np.ndarray:
+        hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
+        cv2.insertChannel(cv2.LUT(cv2.extractChannel(hsv, channel), table), hsv, channel)
+        return cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, hsv)
+
+    def saturation(self, img: np.ndarray) -> np.ndarray:
+        if not np.random.randint(2):
+            return img
+        alpha = np.random.uniform(self.saturation_lower, self.saturation_upper)
+        return self._in_hsv(img, 1, super().convert(self._LEVELS, alpha))
+
+    def hue(self, img: np.ndarray) -> np.ndarray:
+        if not np.random.randint(2):
+            return img
+        turned = (np.arange(256) + np.random.randint(-self.hue_delta, self.hue_delta)) % 180
+        return self._in_hsv(img, 0, turned.astype(np.uint8))
+
+    def transform(self, results: dict) -> dict:
+        image = results["img"]
+        is_photo = image.dtype == np.uint8 and image.shape[2:] == (3,)
+        return super().transform(results) if is_photo else results
+
+
+@TRANSFORMS.register_module()
+class MultiScaleViews(BaseTransform):
+    """The papers' test-time views: the test size times each ratio, plain and flipped.
+
+    `resize` is the test pipeline's own step. The labels, if any, go with the first view.
+    """
+
+    def __init__(self, resize: dict, ratios: Sequence[float], pack: dict) -> None:
+        self.pack = Compose([pack])
+        self.resizes = []
+        for ratio in ratios:
+            step = deepcopy(resize)
+            if step["type"] == "ShrinkToFit":
+                step["ratio"] = step.get("ratio", 1) * ratio
+            else:
+                step["scale"] = tuple(int(side * ratio) for side in step["scale"])
+            self.resizes.append(Compose([step]))
+
+    def transform(self, results: dict) -> dict:
+        labels = {key: results.pop(key) for key in ["gt_seg_map"] if key in results}
+        views = []
+        for resize in self.resizes:
+            view = resize(results | dict(seg_fields=[]))
+            flipped = dict(img=view["img"][:, ::-1], flip=True, flip_direction="horizontal")
+            views += [self.pack(view | labels), self.pack(view | flipped)]
+            labels = {}
+        return dict(views=views)

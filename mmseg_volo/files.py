@@ -1,0 +1,126 @@
+"""Finding image files, and writing files whole or not at all."""
+
+import json
+import os
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from mmseg_volo.errors import UserError
+
+IMAGE_SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
+    *(".jp2", ".avif", ".pgm", ".ppm", ".pbm", ".pnm", ".tga"),
+    *(".heic", ".heif"),  # not decodable, but photos all the same: refused by name, not skipped
+}
+
+
+def is_image_name(name: str) -> bool:
+    return name[0] != "." and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images in and below `folder`, sorted, without hidden files and archivers' litter."""
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(f for f in folders if f[0] != "." and f not in ("__MACOSX", "@eaDir"))
+        found += [Path(parent, name) for name in names if is_image_name(name)]
+    return sorted(found, key=str)
+
+
+def distinct_stems(paths: Sequence[Path]) -> list[str]:
+    """A name for each file's outputs: its stem, with its folders and suffix where stems collide."""
+    absolute = [Path(os.path.abspath(path)) for path in paths]
+    root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
+    names = [path.stem for path in paths]
+    for rename in (
+        lambda i: str(absolute[i].relative_to(root).with_suffix("")),
+        lambda i: str(absolute[i].relative_to(root)),
+        lambda i: f"{names[i]}~{i}",
+    ):
+        counts = Counter(name.casefold() for name in names)  # some file systems ignore case
+        names = [rename(i) if counts[name.casefold()] > 1 else name for i, name in enumerate(names)]
+    return names
+
+
+def _beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{secrets.token_hex(6)}.partial")
+
+
+@contextmanager
+def _naming_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # `torch.save` reports a failed write as a RuntimeError raised while handling it.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(
+            f"Could not write {path}: {cause.strerror or cause}. What was there before is intact. "
+            "Free some space or choose another folder."
+        ) from error
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once whole. `durable` also survives a power cut."""
+    with _naming_write_errors(path):
+        partial = _beside(path)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        if durable:
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that becomes `path`, which must be absent or empty, once it is complete."""
+    with _naming_write_errors(path):
+        partial = _beside(path.resolve())
+        partial.mkdir()
+        try:
+            yield partial
+            partial.replace(path.resolve())
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: object, indent: int | None = 1) -> None:
+    write_text(path, json.dumps(content, indent=indent, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
