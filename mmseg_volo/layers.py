@@ -1,5 +1,7 @@
 """Layers that the backbones and heads share. All take channels-last maps."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from mmengine.dist import get_world_size
@@ -36,6 +38,17 @@ class Conv2d(nn.Conv2d):
         return to_pixels(super().forward(to_planes(x)))
 
 
+def running_affine(norm: Any) -> tuple[Tensor, Tensor]:
+    """The scale and shift that a BatchNorm applies outside training."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return scale, norm.bias - norm.running_mean * scale
+
+
+def can_fold(norm: nn.modules.batchnorm._BatchNorm) -> bool:
+    """Whether `running_affine` may go into the weights before it."""
+    return norm.affine and norm.track_running_stats and not (norm.training or torch.is_grad_enabled())
+
+
 def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:
     """`ReLU(norm(x))`. Without autograd it overwrites `x`."""
     mean, variance, weight, bias = norm.running_mean, norm.running_var, norm.weight, norm.bias
@@ -51,8 +64,7 @@ def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:
             return F.batch_norm(x, None, None, weight, bias, True, eps=norm.eps).relu_()
 
         return to_pixels(remake_as(norm(to_planes(x)).relu_(), again, to_planes(x)))
-    scale = weight * (variance + norm.eps).rsqrt()
-    shift = bias - mean * scale
+    scale, shift = running_affine(norm)
     if needs_grad(x, weight):
         return cheap(lambda *terms: torch.addcmul(*terms).relu_(), shift, x, scale)
     return torch.addcmul(shift, x, scale, out=x).relu_()

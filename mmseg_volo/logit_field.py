@@ -59,6 +59,7 @@ class LogitField:
         first = self._strips[0]
         self.shape = (rows.out_length, columns.out_length)
         self._cells, self._source_width, self.classes = first.shape
+        self.device, self._checksum = first.device, first.new_zeros((), dtype=torch.float32)
         self._rows = rows.matrix(self._cells)
         self._columns = AxisMap(columns.matrix(self._source_width // len(columns.starts)))
         widest = max(self._source_width, columns.out_length) * self.classes
@@ -75,16 +76,27 @@ class LogitField:
         matrix = self._rows[top:bottom]
         used = np.unique(matrix.indices)
         strips = used // self._cells
-        parts = []
+        parts: list[Tensor] = []
+        columns: list[int] = []
         for index in np.unique(strips):
             rows = used[strips == index] % self._cells
-            parts.append(self._strip(index)[rows.tolist()])
+            parts.append(self._strip(index)[rows.min() : rows.max() + 1])
+            columns += range(index * self._cells + rows.min(), index * self._cells + rows.max() + 1)
         if self._once:
             self._strips = {i: strip for i, strip in self._strips.items() if i >= strips[0]}
-        source = at_least_float32(torch.cat(parts))
+        source = at_least_float32(torch.cat(parts) if len(parts) > 1 else parts[0])
+        self._checksum = self._checksum + source.detach().sum()
         with torch.autocast(source.device.type, enabled=False):
-            tall = torch.as_tensor(matrix[:, used].toarray()).to(source) @ source.flatten(1)
+            tall = torch.as_tensor(matrix[:, columns].toarray()).to(source) @ source.flatten(1)
         return self._columns(tall.view(-1, self._source_width, self.classes), 1)
+
+    def check_finite(self) -> None:
+        """Raise if any band so far was made from a NaN or an infinity."""
+        if not self._checksum.isfinite():
+            raise UserError(
+                "The model's output is not finite, so there is no mask. Check the checkpoint and "
+                "the image's values, and try without --amp."
+            )
 
     def bands(self, height: int) -> Iterator[Tensor]:
         return (self.band(top, top + height) for top in range(0, self.shape[0], height))
@@ -108,20 +120,16 @@ def most_likely(fields: Sequence[LogitField]) -> Tensor:
     """(H, W), uint8 if that will do: the best class of each pixel, over one or more views of an image."""
     first = fields[0]
     bands = first.bands(first.band_height) if len(fields) == 1 else mean_probabilities(fields)
-    mask, check, top = None, 0.0, 0
+    dtype = torch.uint8 if first.classes <= 256 else torch.int64
+    # One buffer: small results kept between large temporaries would fragment the heap.
+    mask, top = torch.empty(first.shape, dtype=dtype, device=first.device), 0
     for band in bands:
-        best, classes = band.max(2)
-        # One buffer: small results kept between large temporaries would fragment the heap.
-        dtype = torch.uint8 if first.classes <= 256 else torch.int64
-        mask = classes.new_empty(first.shape, dtype=dtype) if mask is None else mask
-        mask[top : top + len(band)] = classes
-        check, top = check + (best * 0).sum(), top + len(band)
-    if check != 0:
-        raise UserError(
-            "The model's output is not finite, so there is no mask. Check the checkpoint and the "
-            "image's values, and try without --amp."
-        )
-    assert mask is not None
+        # NumPy's is vectorised, and several times faster than PyTorch's on a CPU.
+        best = torch.from_numpy(band.numpy(force=True).argmax(2)) if band.is_cpu else band.argmax(2)
+        mask[top : top + len(band)] = best
+        top += len(band)
+    for field in fields:
+        field.check_finite()
     return mask
 
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from mmseg_volo.errors import UserError
 from mmseg_volo.layers import LayerNorm
 from mmseg_volo.ops.conv import to_pixels, to_planes
+from mmseg_volo.ops.memory import keep_freed_memory
 from mmseg_volo.ops.recompute import keep_less
 from mmseg_volo.weights import adapt_stem, load_weights, read_checkpoint, tensors_of
 
@@ -104,6 +105,8 @@ class Backbone(BaseModule):
                 f"{type(self).__name__} takes (batch, {self.in_channels}, height, width) with "
                 f"sides of {MIN_SIDE} or more, but got {tuple(image.shape)}."
             )
+        if image.is_cpu and not torch.compiler.is_compiling():
+            keep_freed_memory()
         stages = self.stages(to_pixels(image))
         maps = [next(stages) for _ in range(max(self.out_indices) + 1)]
         return tuple(to_planes(maps[index]) for index in self.out_indices)

@@ -10,9 +10,10 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from mmseg_volo.backbones.base import Backbone, Block, look_up_size
-from mmseg_volo.layers import Conv2d, Linear, batch_norm_relu, init_normal
+from mmseg_volo.layers import Conv2d, Linear, batch_norm_relu, can_fold, init_normal, running_affine
 from mmseg_volo.ops.attention import self_attention
-from mmseg_volo.ops.conv import to_pixels, to_planes
+from mmseg_volo.ops.backend import tuned_for_cpu
+from mmseg_volo.ops.conv import conv_relu, to_pixels, to_planes
 from mmseg_volo.ops.linear import linear_gelu
 from mmseg_volo.ops.outlook import outlook_attention
 from mmseg_volo.ops.recompute import keep_less
@@ -89,8 +90,16 @@ class Stem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self.conv.values())
+        eager_cpu = tuned_for_cpu(x) and not torch.compiler.is_compiling()
+        folded = eager_cpu and all(map(can_fold, layers[1::2]))
+        if folded and len(x) > 1:
+            return torch.cat([self(image) for image in x.split(1)])  # one image's maps fit in cache
         for conv, norm in zip(layers[::2], layers[1::2]):
-            x = batch_norm_relu(conv(x), norm)
+            if folded:
+                scale, shift = running_affine(norm)
+                x = conv_relu(x, conv.weight * scale[:, None, None, None], shift, conv.stride)
+            else:
+                x = batch_norm_relu(conv(x), norm)
         return self.proj(x)
 
 

@@ -9,26 +9,34 @@ from mmseg.models.decode_heads import FCNHead, SegformerHead, UPerHead
 from torch import Tensor, nn
 
 from mmseg_volo.heads.loss import FusedLossHead
-from mmseg_volo.layers import batch_norm_relu
+from mmseg_volo.layers import batch_norm_relu, can_fold, running_affine
 from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
-from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.linear import linear, linear_relu
 from mmseg_volo.ops.recompute import cheap, keep_less
-from mmseg_volo.ops.resample import average_pool, resize
+from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
+
+
+def _ends_in_batch_norm_relu(module: ConvModule) -> bool:
+    relu = module.with_activation and type(module.activate) is nn.ReLU
+    return relu and isinstance(module.norm, nn.modules.batchnorm._BatchNorm)
 
 
 def _finish(module: ConvModule, x: Tensor) -> Tensor:
     """All that `module` does after its convolution's product."""
     if module.conv.bias is not None:
         x = x + module.conv.bias
-    relu = module.with_activation and type(module.activate) is nn.ReLU
-    if relu and isinstance(module.norm, nn.modules.batchnorm._BatchNorm):
+    if _ends_in_batch_norm_relu(module):
         return batch_norm_relu(x, module.norm)
     planes = module.norm(to_planes(x)) if module.with_norm else to_planes(x).clone()
     return to_pixels(module.activate(planes) if module.with_activation else planes)
 
 
 def _pointwise(module: ConvModule, x: Tensor) -> Tensor:
-    return _finish(module, cheap(linear, x, module.conv.weight.flatten(1)))
+    weight = module.conv.weight.flatten(1)
+    if _ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm):
+        scale, shift = running_affine(module.norm)
+        return linear_relu(x, weight * scale[:, None], shift)
+    return _finish(module, cheap(linear, x, weight))
 
 
 class _PyramidHead(FusedLossHead):
@@ -71,7 +79,8 @@ class FusedUPerHead(_PyramidHead, UPerHead):
         return self._merge(self.fpn_bottleneck, levels)
 
     def _add_resized(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        return fine + resize(coarse, fine.shape[1:3], self.align_corners)
+        term = resize(coarse, fine.shape[1:3], self.align_corners)
+        return fine + term if term is coarse else add_to(term, fine)
 
     def _merge(self, module: ConvModule, maps: list[Tensor]) -> Tensor:
         return _finish(module, conv3x3_of_pyramid(maps, module.conv.weight, self.align_corners))
@@ -89,8 +98,8 @@ class FusedSegformerHead(_PyramidHead, SegformerHead):
         total, *rest = (
             linear(_pointwise(conv, x), weight) for x, conv, weight in zip(maps, self.convs, slices)
         )
-        for term in rest:
-            total = add_to(total, resize(term, total.shape[1:3], self.align_corners))
+        if rest:
+            total = add_to(total, sum_of_resized(rest, total.shape[1:3], self.align_corners))
         return _finish(self.fusion_conv, total)
 
 

@@ -26,12 +26,14 @@ class _Chunks:
         self.batch, self.heads, self.queries = query.shape[:3]
         self.bias = bias and bias._replace(strips=bias.strips * _LOG2_E)
         self.width = bias.strips.shape[2] if bias else 1
-        budget, keys = chunk_elements(query, on_cpu=2**18), key.shape[2]
+        budget, keys = chunk_elements(query, on_cpu=2**20), key.shape[2]
         # A CPU takes one image at a time and shares the bias; a GPU takes the batch at once.
         self.images = 1 if query.is_cpu else self.batch
         rows = max(budget // self.images // keys, 256)
         self.rows = max(rows // self.width, 1) * self.width
-        self.head_run = max(rows // self.queries, 1)
+        # oneDNN takes one head at a time, which pays once a head has enough logits.
+        alone = query.is_cpu and self.queries * keys >= 2**17
+        self.head_run = 1 if alone else max(rows // self.queries, 1)
 
     def __iter__(self) -> Iterator[tuple[slice, slice]]:
         for head in range(0, self.heads, self.head_run):
@@ -104,18 +106,27 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     with torch.autocast(query.device.type, enabled=False):
         q, k = _by_head(query), _by_head(key) * (scale * _LOG2_E)
-        v = F.pad(_by_head(value), (0, 1), value=1.0)  # the ones sum the weights on the way
-        peaks, sums = q.new_empty(*q.shape[:3], 1), q.new_empty(*q.shape[:3], v.shape[3])
+        v, out = _by_head(value), value.new_empty(query.shape)
+        peaks, totals = q.new_zeros(2, *q.shape[:3], 1)
+        sums = torch.empty_like(q)
         chunks = _Chunks(q, k, _bias(strips, index, weight))
+        # Subtracting each row's peak only keeps exp2 in range, so a CPU first tries without it.
+        careful = not q.is_cpu
         for heads, rows in chunks:
             bias = chunks.bias_of(heads, rows)
             for image in chunks.each_image():
-                logits = product(q[image, heads, rows], k[image, heads].mT, bias)
-                peak = peaks[image, heads, rows] = logits.amax(-1, keepdim=True)
-                sums[image, heads, rows] = product(logits.sub_(peak).exp2_(), v[image, heads])
-        sums, out = sums.transpose(1, 2), value.new_empty(query.shape)
-        torch.div(sums[..., :-1], sums[..., -1:], out=out)
-        return out, (peaks[..., 0].mT / _LOG2_E + sums[..., -1].log()).contiguous()
+                these = (image, heads, rows)
+                if not careful:
+                    weights = product(q[these], k[image, heads].mT, bias).exp2_()
+                    least, most = torch.sum(weights, -1, True, out=totals[these]).aminmax()
+                    careful = not 2.0**-90 < least.item() <= most.item() < 2.0**90
+                if careful:
+                    logits = product(q[these], k[image, heads].mT, bias)
+                    weights = logits.sub_(torch.amax(logits, -1, True, out=peaks[these])).exp2_()
+                    torch.sum(weights, -1, True, out=totals[these])
+                sums[these] = product(weights, v[image, heads])
+        torch.div(sums, totals, out=out.transpose(1, 2))
+        return out, (peaks[..., 0] / _LOG2_E + totals[..., 0].log()).mT.contiguous()
 
 
 @_attend.register_fake

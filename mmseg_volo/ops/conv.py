@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmseg_volo.ops.backend import exporting, needs_grad, tuned_for_cpu
 from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.memory import PIECE
 from mmseg_volo.ops.recompute import cheap
 from mmseg_volo.ops.resample import AxisMap, bilinear_matrix
 from mmseg_volo.ops.winograd import winograd_conv
@@ -43,51 +44,78 @@ def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return cheap(F.gelu, to_pixels(F.conv2d(to_planes(x), weight, bias, padding=1, groups=groups)))
 
 
-def _taps(weight: Tensor) -> Tensor:
-    return weight.permute(2, 3, 0, 1).contiguous()
+def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int]) -> Tensor:
+    """`ReLU` of a convolution padded by half its side. For `tuned_for_cpu` maps, no autograd."""
+    padding = [side // 2 for side in weight.shape[2:]]
+    fused = torch.ops.mkldnn._convolution_pointwise
+    return to_pixels(fused(to_planes(x), weight, bias, padding, stride, [1, 1], 1, "relu", [], ""))
 
 
 def _winograd_pays(x: Tensor, weight: Tensor) -> bool:
     """It must make up for transforming the map, and the kernel once per call."""
-    wide_and_large = min(weight.shape[:2]) >= 256 and x.shape[:3].numel() >= 2048
+    wide_and_large = min(weight.shape[:2]) >= 256 and x.shape[:3].numel() >= 512
     return tuned_for_cpu(x) and wide_and_large and not torch.compiler.is_compiling()
 
 
 def conv3x3(x: Tensor, weight: Tensor) -> Tensor:
     """Convolve (B, H, W, in) with an (out, in, 3, 3) kernel, padded by one."""
     if _winograd_pays(x, weight):
-        return winograd_conv(x, cheap(_taps, weight))
+        return winograd_conv(x, weight)
     return to_pixels(F.conv2d(to_planes(x), weight, padding=1))
 
 
-@lru_cache(maxsize=32)
-def _resize_and_shift(size_in: int, size_out: int, align_corners: bool) -> AxisMap:
+def _resize_and_shift(size_in: int, size_out: int, align_corners: bool) -> sparse.csr_array:
     """(size_out, size_in * 3): resize each of three interleaved taps, shift it and sum them."""
     resizing = bilinear_matrix(size_in, size_out, align_corners)
     shifted = (sparse.eye_array(size_out, k=tap - 1) @ resizing for tap in range(3))
-    return AxisMap(sum(sparse.kron(s, pick[None], "csr") for s, pick in zip(shifted, np.eye(3))))
+    return sum(sparse.kron(s, pick[None], "csr") for s, pick in zip(shifted, np.eye(3)))
+
+
+@lru_cache(maxsize=32)
+def _column_taps(size_in: int, size_out: int, align_corners: bool) -> AxisMap:
+    """From (column, column tap, row tap) to (row tap, resized column)."""
+    one_row = _resize_and_shift(size_in, size_out, align_corners)
+    return AxisMap(sparse.vstack([sparse.kron(one_row, pick[None], "csr") for pick in np.eye(3)]))
+
+
+@lru_cache(maxsize=32)
+def _row_taps(sizes_in: tuple[int, ...], size_out: int, align_corners: bool) -> AxisMap:
+    return AxisMap(sparse.hstack([_resize_and_shift(n, size_out, align_corners) for n in sizes_in]))
+
+
+def _by_tap(weight: Tensor) -> Tensor:
+    return weight.permute(3, 2, 0, 1).contiguous().flatten(0, 2)
 
 
 @torch.compiler.disable
-def _conv3x3_of_resized(x: Tensor, weight: Tensor, size: torch.Size, align_corners: bool) -> Tensor:
-    batch, height, width = x.shape[:3]
-    columns = _resize_and_shift(width, size[1], align_corners)
-    rows = _resize_and_shift(height, size[0], align_corners)
-    by_kernel_row = [
-        columns(linear(x, taps.flatten(0, 1)).view(batch, height, 3 * width, -1), 2)
-        for taps in cheap(_taps, weight)
-    ]
-    return rows(torch.stack(by_kernel_row, 2).flatten(1, 2), 1)
+def _conv3x3_of_resized(
+    maps: Sequence[Tensor], weights: Sequence[Tensor], size: torch.Size, align_corners: bool
+) -> Tensor:
+    widened = []
+    for x, weight in zip(maps, weights):
+        taps = linear(x, cheap(_by_tap, weight)).unflatten(3, (9, -1)).flatten(2, 3)
+        wide = _column_taps(x.shape[2], size[1], align_corners)(taps, 2)
+        widened.append(wide.unflatten(2, (3, -1)).flatten(1, 2))
+    heights = tuple(x.shape[1] for x in maps)
+    return _row_taps(heights, size[0], align_corners)(torch.cat(widened, 1), 1)
 
 
 def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bool) -> Tensor:
     """Resize all maps to the first one's size, concatenate them and apply a 3x3 convolution.
 
-    Mixing channels commutes with resizing, so each map meets the nine taps at its own, smaller size.
+    Mixing channels commutes with resizing: each map meets the nine taps at its own, smaller size.
     """
     first, *rest = weight.split([x.shape[3] for x in maps], 1)
     total = conv3x3(maps[0], first)
-    for x, part in zip(maps[1:], rest):
-        term = _conv3x3_of_resized(x, part, total.shape[1:3], align_corners)
-        total = add_to(total, term)
+    # A few output channels at a time, so that their nine taps stay in cache.
+    cache_sized = max(PIECE // total.shape[:3].numel() // 64, 1) * 64
+    run = cache_sized if tuned_for_cpu(total) else len(weight)
+    terms = (
+        _conv3x3_of_resized(maps[1:], weights, total.shape[1:3], align_corners)
+        for weights in zip(*(part.split(run) for part in rest))
+    )
+    if needs_grad(total, *maps) or exporting():
+        return total + torch.cat(list(terms), 3)
+    for channels, term in zip(total.split(run, 3), terms):
+        channels += term
     return total

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.ops.backend import compute_dtype, needs_grad, tuned_for_cpu
+from mmseg_volo.ops.memory import PIECE, empty, is_large
 from mmseg_volo.ops.recompute import cheap
 
 
@@ -19,9 +20,15 @@ def _dense(weight: Tensor) -> Tensor:
     return weight if weight.t().is_contiguous() else weight.contiguous()
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-    after, variant = ("gelu", "none") if gelu else ("none", "")
-    return torch.ops.mkldnn._linear_pointwise(x, _dense(weight), bias, after, [], variant)
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = "none") -> Tensor:
+    fused, weight = torch.ops.mkldnn._linear_pointwise, _dense(weight)
+    activation: tuple = (after, [], "none" if after == "gelu" else "")
+    if not is_large(x, x.numel() // x.shape[-1] * len(weight)):
+        return fused(x, weight, bias, *activation)
+    out, rows = empty(x, *x.shape[:-1], len(weight)), max(PIECE // len(weight), 256)
+    for piece, target in zip(x.flatten(0, -2).split(rows), out.flatten(0, -2).split(rows)):
+        target.copy_(fused(piece, weight, bias, *activation))
+    return out
 
 
 def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -35,8 +42,22 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
 
 
 def transposed_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a.mT @ b`. oneDNN copies a transposed left side, so the narrower one goes there."""
-    return product(a.mT, b) if a.shape[-1] <= b.shape[-1] else product(b.mT, a).mT
+    """`a.mT @ b`. oneDNN needs a copy of the left side or of the result: take the smaller."""
+    if not tuned_for_cpu(a) or (a.ndim == 3 and len(a) > 1):
+        return a.mT @ b
+    (rows, left), right = a.shape[-2:], b.shape[-1]
+    if is_large(a, rows * min(left, right)):
+        step = max(PIECE // min(left, right), 1)
+        first, *rest = map(transposed_product, a.split(step, -2), b.split(step, -2))
+        return sum(rest, first)
+    if rows * left <= right * (rows + left):
+        return product(_transposed(a), b)
+    return _transposed(product(_transposed(b), a))
+
+
+def _transposed(x: Tensor) -> Tensor:
+    # With a third axis, PyTorch copies on all threads.
+    return x.mT[None].contiguous()[0]
 
 
 class _Linear(torch.autograd.Function):
@@ -71,8 +92,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`GELU(linear(x))`."""
     if tuned_for_cpu(x) and not needs_grad(x, weight, bias):
-        return _onednn(x, weight, bias, gelu=True)
+        return _onednn(x, weight, bias, "gelu")
     return cheap(F.gelu, linear(x, weight, bias))
+
+
+def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`ReLU(linear(x))`. Not for use under autograd."""
+    return _onednn(x, weight, bias, "relu") if tuned_for_cpu(x) else F.linear(x, weight, bias).relu_()
 
 
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:

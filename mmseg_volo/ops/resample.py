@@ -1,5 +1,6 @@
 """Resizing as sparse matrices, so that a chain of resizes, shifts and crops becomes one step."""
 
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import exporting
+from mmseg_volo.ops.memory import PIECE, empty, is_large
 
 
 def bilinear_matrix(size_in: int, size_out: int, align_corners: bool = False) -> sparse.csr_array:
@@ -33,12 +35,35 @@ def constant(array: np.ndarray, device: torch.device, dtype: torch.dtype) -> Ten
         return torch.as_tensor(array).to(device, dtype)
 
 
+class SparseProduct:
+    """`matrix @ rows` through `embedding_bag`, PyTorch's fastest sparse-by-dense product."""
+
+    def __init__(self, matrix: sparse.csr_array, device: torch.device, dtype: torch.dtype) -> None:
+        self._columns = constant(matrix.indices, device, torch.int32)
+        self._starts = constant(matrix.indptr, device, torch.int32)
+        self._weights = constant(matrix.data, device, dtype)
+
+    def _part(self, rows: Tensor, starts: Tensor, terms: slice) -> Tensor:
+        columns, weights = self._columns[terms], self._weights[terms]
+        return F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=weights)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        count, width = len(self._starts) - 1, rows.shape[1]
+        if not is_large(rows, count * width):
+            return self._part(rows, self._starts[:-1], slice(None))
+        out, step = empty(rows, count, width), max(PIECE // width, 1)
+        for top in range(0, count, step):
+            starts = self._starts[top : top + step + 1]
+            out[top : top + step] = self._part(rows, starts[:-1] - starts[0], slice(starts[0], starts[-1]))
+        return out
+
+
 class AxisMap:
     """A constant linear map along one axis of channels-last tensors."""
 
     def __init__(self, matrix: sparse.sparray) -> None:
         self.matrix = sparse.csr_array(matrix)
-        self._bags: dict[tuple, tuple[Tensor, Tensor, Tensor]] = {}
+        self._bags: dict[tuple, SparseProduct] = {}
 
     @cached_property
     def transposed(self) -> "AxisMap":
@@ -52,7 +77,6 @@ class AxisMap:
 
     @torch.compiler.disable
     def apply(self, x: Tensor, dim: int) -> Tensor:
-        # `embedding_bag` is PyTorch's fastest sparse-by-dense product, on CPUs and GPUs.
         outer, inner = x.shape[:dim].numel(), x.shape[dim + 1 : -1].numel()
         key = (outer, inner, x.device, x.dtype)
         if key not in self._bags:
@@ -60,14 +84,9 @@ class AxisMap:
                 self._bags.clear()
             spread = sparse.kron(self.matrix, sparse.eye_array(inner), "csr")
             whole = sparse.kron(sparse.eye_array(outer), spread, "csr")
-            self._bags[key] = (
-                constant(whole.indices, x.device, torch.int32),
-                constant(whole.indptr[:-1], x.device, torch.int32),
-                constant(whole.data, x.device, x.dtype),
-            )
-        columns, starts, weights = self._bags[key]
+            self._bags[key] = SparseProduct(whole, x.device, x.dtype)
         rows = x.detach().reshape(-1, x.shape[-1]).contiguous()
-        mapped = F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=weights)
+        mapped = self._bags[key](rows)
         return mapped.view(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
 
@@ -97,6 +116,19 @@ def resize(x: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Ten
         return planes.permute(0, 2, 3, 1)
     x = bilinear_map(x.shape[1], size[0], align_corners)(x, 1)
     return bilinear_map(x.shape[2], size[1], align_corners)(x, 2)
+
+
+@lru_cache(maxsize=32)
+def _side_by_side(sizes_in: tuple[int, ...], size_out: int, align_corners: bool) -> AxisMap:
+    return AxisMap(sparse.hstack([bilinear_matrix(n, size_out, align_corners) for n in sizes_in]))
+
+
+def sum_of_resized(maps: Sequence[Tensor], size: tuple[int, ...], align_corners: bool) -> Tensor:
+    """The sum of `resize(x, size)` over the maps, making only one map of that size."""
+    if torch.compiler.is_compiling() or exporting():
+        return torch.stack([resize(x, size, align_corners) for x in maps]).sum(0)
+    tall = torch.cat([bilinear_map(x.shape[1], size[0], align_corners)(x, 1) for x in maps], 2)
+    return _side_by_side(tuple(x.shape[2] for x in maps), size[1], align_corners)(tall, 2)
 
 
 @lru_cache(maxsize=32)

@@ -1,0 +1,62 @@
+"""Avoiding page faults on CPUs, where fresh memory costs more than the arithmetic done in it."""
+
+import ctypes
+import math
+import os
+import platform
+import sys
+import threading
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmseg_volo.ops.backend import tuned_for_cpu
+
+_MAPPED_BYTES = 2**25  # glibc maps blocks from this size afresh each time
+PIECE = 2**21  # elements in a temporary that stays in cache
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 2**30
+_pool: list[np.ndarray] = []
+_pool_lock = threading.Lock()
+
+
+@cache
+def keep_freed_memory() -> bool:
+    """Have glibc hold on to 1 GiB of freed heap, not 64 MiB, unless its variables say otherwise."""
+    tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc":
+        return False
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    return True
+
+
+def is_large(like: Tensor, elements: int) -> bool:
+    eager_cpu = not torch.compiler.is_compiling() and tuned_for_cpu(like)
+    return eager_cpu and 4 * elements >= _MAPPED_BYTES - 2**12
+
+
+def _take_buffer(count: int) -> np.ndarray:
+    with _pool_lock:
+        # A buffer is idle when only the pool, and this very call, refer to it.
+        idle = [i for i in range(len(_pool)) if sys.getrefcount(_pool[i]) == 2]
+        if fitting := [i for i in idle if count <= len(_pool[i]) <= 2 * count]:
+            return _pool[min(fitting, key=lambda i: len(_pool[i]))][:count]
+        buffer = np.empty(count, np.float32)
+        if keep_freed_memory():
+            _pool.append(buffer)
+            while sum(kept.nbytes for kept in _pool) > _KEPT_BYTES // 2:
+                del _pool[0]
+        return buffer
+
+
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """`like.new_empty(shape)`. Blocks too large for glibc to reuse are reused here."""
+    if not is_large(like, count := math.prod(shape)):
+        return like.new_empty(shape)
+    spare = _take_buffer(count + 16)
+    aligned = -spare.ctypes.data % 64 // 4
+    return torch.from_numpy(spare[aligned : aligned + count].reshape(shape))
