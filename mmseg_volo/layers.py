@@ -46,7 +46,9 @@ def running_affine(norm: Any) -> tuple[Tensor, Tensor]:
 
 def can_fold(norm: nn.modules.batchnorm._BatchNorm) -> bool:
     """Whether `running_affine` may go into the weights before it."""
-    return norm.affine and norm.track_running_stats and not (norm.training or torch.is_grad_enabled())
+    return (
+        norm.affine and norm.track_running_stats and not (norm.training or torch.is_grad_enabled())
+    )
 
 
 def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:

@@ -14,6 +14,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.errors import UserError
+from mmseg_volo.ops.argmax import best_class, upsampled_argmax
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements
 from mmseg_volo.ops.resample import AxisMap, bilinear_matrix
 
@@ -71,8 +72,8 @@ class LogitField:
             self._strips[max(self._strips) + 1] = next(self._coming)
         return self._strips[index]
 
-    def band(self, top: int, bottom: int) -> Tensor:
-        """(bottom - top, W, classes), in float32."""
+    def _narrow_band(self, top: int, bottom: int) -> Tensor:
+        """These rows, with their columns still to be resized."""
         matrix = self._rows[top:bottom]
         used = np.unique(matrix.indices)
         strips = used // self._cells
@@ -88,7 +89,15 @@ class LogitField:
         self._checksum = self._checksum + source.detach().sum()
         with torch.autocast(source.device.type, enabled=False):
             tall = torch.as_tensor(matrix[:, columns].toarray()).to(source) @ source.flatten(1)
-        return self._columns(tall.view(-1, self._source_width, self.classes), 1)
+        return tall.view(-1, self._source_width, self.classes)
+
+    def band(self, top: int, bottom: int) -> Tensor:
+        """(bottom - top, W, classes), in float32."""
+        return self._columns(self._narrow_band(top, bottom), 1)
+
+    def best_classes(self) -> Iterator[Tensor]:
+        for top in range(0, self.shape[0], self.band_height):
+            yield upsampled_argmax(self._narrow_band(top, top + self.band_height), self._columns)
 
     def check_finite(self) -> None:
         """Raise if any band so far was made from a NaN or an infinity."""
@@ -98,12 +107,10 @@ class LogitField:
                 "the image's values, and try without --amp."
             )
 
-    def bands(self, height: int) -> Iterator[Tensor]:
-        return (self.band(top, top + height) for top in range(0, self.shape[0], height))
-
     def logits(self) -> Tensor:
         """(classes, H, W)."""
-        return torch.cat([band.permute(2, 0, 1) for band in self.bands(self.band_height)], 1)
+        tops = range(0, self.shape[0], self.band_height)
+        return torch.cat([self.band(t, t + self.band_height).permute(2, 0, 1) for t in tops], 1)
 
 
 def mean_probabilities(fields: Sequence[LogitField]) -> Iterator[Tensor]:
@@ -119,14 +126,14 @@ def mean_probabilities(fields: Sequence[LogitField]) -> Iterator[Tensor]:
 def most_likely(fields: Sequence[LogitField]) -> Tensor:
     """(H, W), uint8 if that will do: the best class of each pixel, over one or more views of an image."""
     first = fields[0]
-    bands = first.bands(first.band_height) if len(fields) == 1 else mean_probabilities(fields)
+    bands = (
+        first.best_classes() if len(fields) == 1 else map(best_class, mean_probabilities(fields))
+    )
     dtype = torch.uint8 if first.classes <= 256 else torch.int64
     # One buffer: small results kept between large temporaries would fragment the heap.
     mask, top = torch.empty(first.shape, dtype=dtype, device=first.device), 0
     for band in bands:
-        # NumPy's is vectorised, and several times faster than PyTorch's on a CPU.
-        best = torch.from_numpy(band.numpy(force=True).argmax(2)) if band.is_cpu else band.argmax(2)
-        mask[top : top + len(band)] = best
+        mask[top : top + len(band)] = band
         top += len(band)
     for field in fields:
         field.check_finite()

@@ -72,10 +72,8 @@ def _values(survey: Survey, table: Sequence[Entry]) -> dict[Mark, Value]:
     zero: Value = BLACK if by_colour else 0
     if by_colour and not (table and table[0].colour):
         # Numbers in disguise: grey levels, or a single channel.
-        if (
-            (opaque == opaque[:, :1]).all()
-            or (np.count_nonzero(opaque.any(0)) == 1
-            and opaque.max() < 255)
+        if (opaque == opaque[:, :1]).all() or (
+            np.count_nonzero(opaque.any(0)) == 1 and opaque.max() < 255
         ):
             values, zero = {m: v if v == TRANSPARENT else max(v) for m, v in values.items()}, 0
     found = set(values.values())

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.ops.attention import biased_attention
-from mmseg_volo.ops.backend import at_least_float32
+from mmseg_volo.ops.backend import at_least_float32, uses_triton
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.position_bias import PositionBias
 from mmseg_volo.ops.recompute import cheap
@@ -114,6 +114,10 @@ def aggregated_attention(
     Returns:
         (B, H, W, heads, D).
     """
+    if uses_triton(query):
+        from mmseg_volo.ops.aggregated_triton import aggregate
+
+        return aggregate([query, key, value, unit(pooled_key), pooled_value, *parameters, *bias])[0]
     embedding, sharpness, local_bias, tokens, token_bias = parameters
     u = unit(query)
     inside = torch.stack(_neighbours(u.new_ones(1, *u.shape[1:3], 1)))

@@ -1,16 +1,37 @@
 """Which form of an op runs."""
 
+import os
 import platform
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from mmseg_volo.errors import UserError
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_HAS_TRITON = find_spec("triton") is not None
 
 
 def exporting() -> bool:
     """Whether the model is being recorded for another runtime, which knows only plain operators."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def uses_triton(x: Tensor) -> bool:
+    """What `MMSEG_VOLO_BACKEND` asks for. The kernels have not run on a GPU, so `auto` is `torch`."""
+    choice = os.environ.get("MMSEG_VOLO_BACKEND") or "auto"
+    if choice not in ("auto", "torch", "triton"):
+        raise UserError(f"MMSEG_VOLO_BACKEND={choice} must be auto, torch or triton.")
+    if choice != "triton" or exporting():
+        return False
+    runs_here = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if not _HAS_TRITON or not runs_here or x.dtype == torch.float64:
+        raise UserError(
+            "MMSEG_VOLO_BACKEND=triton needs Triton, a GPU (or TRITON_INTERPRET=1) and floats of "
+            f"32 bits or fewer, but the model runs on {x.device} in {x.dtype}. Use auto."
+        )
+    return True
 
 
 def tuned_for_cpu(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import at_least_float32, chunk_elements
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements, uses_triton
 from mmseg_volo.ops.resample import bilinear_map, bilinear_matrix, constant
 
 
@@ -87,4 +87,8 @@ def upsampled_cross_entropy(
     Returns:
         The weighted sum of the pixels' losses, and how many pixels have their label on top.
     """
+    if uses_triton(logits):
+        from mmseg_volo.ops.cross_entropy_triton import cross_entropy
+
+        return cross_entropy(logits, labels, weights, align_corners)[:2]
     return _CrossEntropy.apply(logits, labels, weights, align_corners)

@@ -98,7 +98,9 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`ReLU(linear(x))`. Not for use under autograd."""
-    return _onednn(x, weight, bias, "relu") if tuned_for_cpu(x) else F.linear(x, weight, bias).relu_()
+    return (
+        _onednn(x, weight, bias, "relu") if tuned_for_cpu(x) else F.linear(x, weight, bias).relu_()
+    )
 
 
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmseg_volo.ops.backend import uses_triton
 from mmseg_volo.ops.recompute import cheap
 
 
@@ -66,6 +67,10 @@ def outlook_attention(value: Tensor, logits: Tensor) -> Tensor:
     Returns:
         (B, H, W, heads, D).
     """
+    if uses_triton(value):
+        from mmseg_volo.ops.outlook_triton import outlook
+
+        return outlook(value, logits)
     # A softmax over a leading axis is vectorised; over a last axis of nine it is not.
     weights = (logits * value.shape[4] ** -0.5).movedim(5, 0).softmax(0).movedim(0, 5)
     weights = cheap(lambda w: w.to(value.dtype).contiguous(), weights)

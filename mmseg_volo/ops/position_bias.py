@@ -14,7 +14,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import at_least_float32, exporting
-from mmseg_volo.ops.resample import bilinear_matrix, constant
+from mmseg_volo.ops.resample import bilinear_matrix, constant, taps_of
 
 
 class BiasAxis(NamedTuple):
@@ -53,16 +53,10 @@ def _bias_axis(
     coordinates = np.sign(distance) * np.log2(1 + np.abs(distance)) / 3
 
     mix = sparse.kron(bilinear_matrix(grid, size), bilinear_matrix(cells, size // ratio), "csr")
-    counts = np.diff(mix.indptr)
-    used = np.arange(counts.max()) < counts[:, None]
-    index, weight = np.zeros(used.shape, int), np.zeros(used.shape)
-    index[used], weight[used] = entry[mix.indices], mix.data
-    shape = (size, size // ratio, -1)
-    return BiasAxis(
-        constant(coordinates, device, dtype),
-        constant(index.reshape(shape), device, torch.int64),
-        constant(weight.reshape(shape), device, dtype),
-    )
+    pairs, weight = taps_of(mix, device, dtype)
+    with torch.inference_mode(False):
+        index, shape = constant(entry, device, torch.int64)[pairs], (size, size // ratio, -1)
+        return BiasAxis(constant(coordinates, device, dtype), index.view(shape), weight.view(shape))
 
 
 def _table(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:

@@ -35,6 +35,20 @@ def constant(array: np.ndarray, device: torch.device, dtype: torch.dtype) -> Ten
         return torch.as_tensor(array).to(device, dtype)
 
 
+def taps_of(
+    matrix: sparse.csr_array,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    at_least: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """Each row's columns and weights as (rows, taps) tables, padded with weight zero."""
+    counts = np.diff(matrix.indptr)
+    used = np.arange(max(counts.max(), at_least)) < counts[:, None]
+    index, weight = np.zeros(used.shape, int), np.zeros(used.shape)
+    index[used], weight[used] = matrix.indices, matrix.data
+    return constant(index, device, torch.int64), constant(weight, device, dtype)
+
+
 class SparseProduct:
     """`matrix @ rows` through `embedding_bag`, PyTorch's fastest sparse-by-dense product."""
 
@@ -54,7 +68,9 @@ class SparseProduct:
         out, step = empty(rows, count, width), max(PIECE // width, 1)
         for top in range(0, count, step):
             starts = self._starts[top : top + step + 1]
-            out[top : top + step] = self._part(rows, starts[:-1] - starts[0], slice(starts[0], starts[-1]))
+            out[top : top + step] = self._part(
+                rows, starts[:-1] - starts[0], slice(starts[0], starts[-1])
+            )
         return out
 
 
@@ -64,6 +80,12 @@ class AxisMap:
     def __init__(self, matrix: sparse.sparray) -> None:
         self.matrix = sparse.csr_array(matrix)
         self._bags: dict[tuple, SparseProduct] = {}
+        self._taps: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def taps(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if device not in self._taps:
+            self._taps[device] = taps_of(self.matrix, device)
+        return self._taps[device]
 
     @cached_property
     def transposed(self) -> "AxisMap":

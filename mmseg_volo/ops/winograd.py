@@ -79,7 +79,9 @@ def _bands(x: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor, _Transforms
 def _kernels(weight: Tensor, transform: Tensor) -> Tensor:
     """(out, in, 3, 3) to (36, out, in)."""
     kernels = empty(weight, 36, *weight.shape[:2])
-    torch.mm(transform, weight.permute(2, 3, 0, 1).contiguous().view(9, -1), out=kernels.view(36, -1))
+    torch.mm(
+        transform, weight.permute(2, 3, 0, 1).contiguous().view(9, -1), out=kernels.view(36, -1)
+    )
     return kernels
 
 

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from mmseg_volo import UserError
+from mmseg_volo.data.class_table import Entry, read_class_table
+
+NAMES = ["soil", "crop row", "herbe é 2"]
+COLOURS = [(0, 0, 0), (200, 30, 10), (20, 90, 250)]
+VALUES = [0, 5, 9]
+
+
+def rows(pattern):
+    return "".join(
+        pattern.format(n=n, v=v, r=r, g=g, b=b, hex=f"#{r:02x}{g:02x}{b:02x}") + "\n"
+        for n, v, (r, g, b) in zip(NAMES, VALUES, COLOURS)
+    )
+
+
+def read(tmp_path, text, name="classes.txt", encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return read_class_table(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "has"),
+    [
+        (rows("{n}"), ""),
+        ("name\n" + rows('"{n}"'), ""),
+        ("__ignore__\n" + rows("{n}\r\n"), ""),
+        (", ".join(NAMES), ""),
+        (json.dumps(NAMES), ""),
+        (rows("{v} {n}"), "value"),
+        (rows("{v}: {n}"), "value"),
+        (rows("{n}={v}"), "value"),
+        ("Pixel Value, Class\n" + rows("{v}, {n}"), "value"),
+        (json.dumps(dict(zip(NAMES, VALUES))), "value"),
+        (json.dumps(dict(id2label=dict(zip(VALUES, NAMES)))), "value"),
+        (rows("{r} {g} {b}\t\t{n}"), "colour"),
+        (rows("{n},{r},{g},{b}"), "colour"),
+        (rows("{n},{r},{g},{b},255"), "colour"),
+        (rows("{n}: ({r}, {g}, {b})"), "colour"),
+        (rows("{hex} {n}"), "colour"),
+        ("# label:color_rgb:parts:actions\n" + rows("{n}:{r},{g},{b}::"), "colour"),
+        ("\ufeffsep=;\nB;G;R;Name\n" + rows("{b};{g};{r};{n}") + ";;;\n", "colour"),
+        ("My classes\n\nname,r,g,b\n" + rows("{n},{r},{g},{b}"), "colour"),
+        ("name,color\n" + rows('{n},"{r},{g},{b}"'), "colour"),
+        (json.dumps(dict(classes=NAMES, palette=COLOURS)), "colour"),
+        (rows("{v},{n},{r},{g},{b}"), "value colour"),
+        (rows('{v} {r} {g} {b} 1 1 1 "{n}"'), "value colour"),
+        ("id\tname\thex\n" + rows("{v}\t{n}\t{hex}"), "value colour"),
+    ],
+)
+def test_layouts(text, has, tmp_path):
+    want = [
+        Entry(name, value if "value" in has else None, colour if "colour" in has else None)
+        for name, value, colour in zip(NAMES, VALUES, COLOURS)
+    ]
+    assert read(tmp_path, text) == want
+
+
+def test_yaml_utf_16_and_numbered_names(tmp_path):
+    assert read(tmp_path, "names:\n  0: no\n  1: on\n", "a.yaml") == [
+        Entry("no", 0),
+        Entry("on", 1),
+    ]
+    assert read(tmp_path, rows("{n}"), encoding="utf-16") == [*map(Entry, NAMES)]
+    assert read(tmp_path, "zone 1\nzone 2") == [Entry("zone 1"), Entry("zone 2")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no classes"),
+        ("a\nb\na", "'a' twice"),
+        ("a,1,2,3\nb,4,5,6\nc,7", "c,7"),
+        ("a,1,2,300\nb,0,0,0", "300"),
+        ("é\nb", "UTF-8"),
+    ],
+)
+def test_faults_are_named(text, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path, text, encoding="latin-1")

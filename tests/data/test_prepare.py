@@ -1,0 +1,183 @@
+import json
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.running import refusal, run
+
+COLOURS = np.array([[0, 0, 0], [20, 90, 250], [200, 30, 10]], np.uint8)
+TABLE = "a,0,0,0\nb,20,90,250\nc,200,30,10"
+
+
+def truth(index, classes=3):
+    cells = np.random.default_rng(index).permutation(12).reshape(3, 4) % classes
+    return np.kron(cells, np.ones((24, 24))).astype(np.uint8)
+
+
+def valued(*values, dtype=np.uint8):
+    return lambda labels: Image.fromarray(np.array(values, dtype)[labels])
+
+
+def coloured(labels):
+    return Image.fromarray(COLOURS[labels])
+
+
+def own_palette(labels):
+    """As an optimiser leaves it: each file numbers the colours in its own order."""
+    order = np.roll(np.arange(3), labels[0, 0] + labels[0, -1])
+    mask = Image.fromarray(np.argsort(order).astype(np.uint8)[labels])
+    mask.putpalette(COLOURS[order].tobytes())
+    return mask
+
+
+def on_transparency(*colours):
+    return lambda labels: Image.fromarray(
+        np.array([(255, 255, 255, 0), *colours], np.uint8)[labels]
+    )
+
+
+def soft(labels):
+    return Image.fromarray(cv2.GaussianBlur(labels * 255, (3, 3), 0.6))
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(
+        mask=Image.fromarray, classes=3, table=None, names=("{}.png", "{}.png"), image=coloured
+    ):
+        for index in range(4):
+            for folder, name, make in zip(("images", "masks"), names, (image, mask)):
+                (path := tmp_path / folder / name.format(index)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                picture = make(truth(index, classes))
+                picture.save(path, **(dict(exif=picture.getexif()) if picture.getexif() else {}))
+        if table:
+            (tmp_path / "classes.txt").write_text(table, "utf-8")
+        return [
+            "prepare",
+            "images",
+            "masks",
+            "--out",
+            "out",
+            *["--classes", "classes.txt"] * bool(table),
+        ]
+
+    return write
+
+
+def labels_in(root):
+    return [
+        np.array(Image.open(path))
+        for path in sorted(root.glob("out/labels/**/*.png"), key=lambda p: p.name)
+    ]
+
+
+JPEG = ("{}.png", "{}.jpg")
+FORMS = {
+    "one-based": dict(mask=valued(1, 2, 3), table="a\nb\nc"),
+    "grey levels": dict(mask=valued(0, 128, 255)),
+    "listed values": dict(mask=valued(7, 255, 3), table="7 a\n255 b\n3 c"),
+    "16-bit": dict(mask=valued(0, 256, 512, dtype=np.uint16)),
+    "floats": dict(mask=valued(0, 1, 2, dtype=np.float32), names=("{}.png", "{}.tif")),
+    "colours": dict(mask=coloured),
+    "indices with a colour table": dict(table=TABLE),
+    "palettes that differ": dict(mask=own_palette),
+    "red channel": dict(
+        mask=lambda x: Image.fromarray(np.dstack([x, 0 * x, 0 * x])), table="a\nb\nc"
+    ),
+    "on transparency": dict(
+        mask=on_transparency((20, 90, 250, 128), (200, 30, 10, 128)), table=TABLE
+    ),
+    "black on transparency": dict(mask=on_transparency((0, 0, 0, 255)), classes=2),
+    "red on black": dict(mask=valued((0, 0, 0), (255, 0, 0)), classes=2, table="a\nb"),
+    "soft edges": dict(mask=soft, classes=2),
+    "binary jpeg": dict(mask=valued(0, 255), classes=2, names=JPEG),
+    "grey jpeg": dict(mask=valued(0, 127, 255), names=JPEG),
+    "colour jpeg": dict(mask=coloured, table=TABLE, names=JPEG),
+    "own starts": dict(names=("img_{}.JPG", "mask_{}.png")),
+    "one folder": dict(names=("{}_sat.jpg", "../images/{}_mask.png")),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms_give_the_clean_labels(name, write, tmp_path):
+    words = write(**FORMS[name])
+    words[2] = "images" if name == "one folder" else "masks"
+    assert run(*words) == 0
+    classes = FORMS[name].get("classes", 3)
+    agreement = np.mean(np.equal(labels_in(tmp_path), [truth(i, classes) for i in range(4)]))
+    assert agreement > 0.995 if "jpeg" in name else agreement == 1
+    assert len(json.loads((tmp_path / "out/dataset.json").read_text())["classes"]) == classes
+
+
+@pytest.mark.parametrize(
+    ("form", "flags"),
+    [
+        (dict(mask=valued(0, 1, 255)), []),
+        (dict(mask=valued(1, 2, 0), table="a\nb"), ["--ignore", "0"]),
+        (dict(mask=valued(1, 2, 0), table="void\na\nb"), ["--ignore", "0"]),
+        (dict(mask=coloured, table=TABLE), ["--ignore", "c"]),
+        (dict(mask=coloured), ["--ignore", "200,30,10"]),
+        (dict(mask=coloured, table="a,0,0,0\nb,20,90,250"), ["--ignore", "unlisted"]),
+    ],
+)
+def test_ignoring(form, flags, write, tmp_path):
+    assert run(*write(**form), *flags) == 0
+    assert np.array_equal(labels_in(tmp_path), [np.array([0, 1, 255])[truth(i)] for i in range(4)])
+    assert len(json.loads((tmp_path / "out/dataset.json").read_text())["classes"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        (dict(names=JPEG), "too close together"),
+        (dict(mask=valued(0, 2, 255), names=JPEG), "too close together"),
+        (dict(mask=coloured, names=JPEG), "--classes"),
+        (dict(mask=coloured, table="a\nb\nc"), "which colour"),
+        (dict(mask=valued(0, 1, 255), table="a\nb\nc"), "--ignore 255"),
+        (
+            dict(mask=lambda x: Image.fromarray(x * (255 if x[0, 0] else 1)), classes=2),
+            "no mask holds both",
+        ),
+        (dict(mask=valued(0, 0, 0)), "fewer than two"),
+        (dict(table="a\nb"), "value 2"),
+        (dict(mask=lambda x: Image.fromarray(cv2.blur(COLOURS[x], (3, 3)))), "blurred"),
+        (dict(mask=lambda x: Image.fromarray(x[1:])), "same size"),
+        (dict(image=lambda x: Image.fromarray(x.astype("u2" if x[0, 0] else "u1"))), "alike"),
+    ],
+)
+def test_ambiguous_input_stops_and_leaves_nothing(form, cause, write, tmp_path, capsys):
+    assert cause in refusal(capsys, *write(**form))
+    assert {path.name for path in tmp_path.iterdir()} <= {"images", "masks", "classes.txt"}
+
+
+@pytest.mark.parametrize("mask_on_its_side", [False, True])
+def test_masks_end_upright_like_their_phone_photos(mask_on_its_side, write, tmp_path):
+    def photo(labels):
+        (image := coloured(np.rot90(labels))).getexif()[0x0112] = 6
+        return image
+
+    words = write(
+        lambda x: Image.fromarray(np.rot90(x, mask_on_its_side)), image=photo, names=JPEG[::-1]
+    )
+    assert run(*words) == 0
+    assert np.array_equal(labels_in(tmp_path), [truth(i) for i in range(4)])
+    assert run("check", "demo", "--data-root", "out") == 0
+
+
+def test_one_stem_in_several_folders_and_a_reproducible_split(write, tmp_path, capsys):
+    words = write(names=("{}/x.png", "{}/x.png"))
+    assert run(*words) == 0
+    assert "not empty" in refusal(capsys, *words)
+    assert run(*words[:-1], "again") == 0
+    first, second = (
+        {p.relative_to(tmp_path / o) for p in (tmp_path / o).rglob("*.png")}
+        for o in ("out", "again")
+    )
+    assert first == second
+    assert len(first) == 8

@@ -1,0 +1,61 @@
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mmengine.dataset import Compose
+from mmengine.registry import init_default_scope
+from mmseg.datasets.transforms import PhotoMetricDistortion
+
+from mmseg_volo.data.demo import draw_scene
+from mmseg_volo.data.transforms import FastPhotoMetricDistortion, RandomScaleCrop, ShrinkToFit
+
+seeds = st.integers(0, 2**31)
+
+
+def transformed(step, seed, image, labels=None):
+    """The result, and the next random number after it."""
+    np.random.seed(seed)
+    results = dict(img=image.copy(), gt_seg_map=labels, seg_fields=["gt_seg_map"])
+    return step(results), np.random.rand()
+
+
+@given(seeds, st.integers(40, 128), st.integers(40, 128))
+def test_the_same_seed_gives_the_stock_scale_crop_and_flip(seed, height, width):
+    init_default_scope("mmseg")
+    image, labels = (x[:height, :width].copy() for x in draw_scene(seed))
+    stock = Compose(
+        [
+            dict(type="RandomResize", scale=(256, 64), ratio_range=(0.5, 2.0), keep_ratio=True),
+            dict(type="RandomCrop", crop_size=(64, 48), cat_max_ratio=0.75),
+            dict(type="RandomFlip", prob=0.5),
+        ]
+    )
+    ours = RandomScaleCrop((256, 64), (0.5, 2.0), (64, 48), 0.75, 0.5)
+    (got, after), (want, stock_after) = (transformed(s, seed, image, labels) for s in (ours, stock))
+    assert after == stock_after
+    assert np.array_equal(got["gt_seg_map"], want["gt_seg_map"])
+    # OpenCV 4 places warped samples to a 32nd of a pixel.
+    assert np.abs(got["img"].astype(int) - want["img"]).max() <= (
+        1 if cv2.__version__ >= "5" else 8
+    )
+
+
+@given(seeds)
+def test_the_same_seed_gives_the_stock_colours(seed):
+    steps = FastPhotoMetricDistortion(), PhotoMetricDistortion()
+    (got, after), (want, stock_after) = (transformed(s, seed, draw_scene(0)[0]) for s in steps)
+    assert after == stock_after
+    assert np.array_equal(got["img"], want["img"])
+
+
+@pytest.mark.parametrize("bands", [1, 5])
+def test_shrunken_images_of_any_bands_stay_aligned_with_their_labels(bands):
+    labels = np.kron(draw_scene(3)[1], np.ones((9, 9), np.uint8))
+    image = np.dstack([labels.astype(np.float32)] * bands)
+    step = RandomScaleCrop((512, 128), (0.8, 1.2), (96, 96), flip_prob=0.5, enlarge=False)
+    for seed in range(4):
+        crop = transformed(step, seed, image, labels)[0]
+        assert crop["img"].shape == (96, 96, bands)
+        assert (crop["img"][..., -1].round() == crop["gt_seg_map"]).mean() > 0.96
+    assert ShrinkToFit((512, 128))(dict(img=image))["img"].shape == (128, 128, bands)

@@ -1,0 +1,103 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmseg_volo.ops import memory
+from mmseg_volo.ops.attention import self_attention
+from mmseg_volo.ops.conv import conv3x3_of_pyramid, to_pixels, to_planes
+from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.recompute import cheap, keep_less
+from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
+from mmseg_volo.ops.winograd import winograd_conv
+from tests.judging import assert_same, leaves
+
+sizes = st.tuples(st.integers(1, 23), st.integers(1, 23))
+
+
+def interpolate(x, size, corners):
+    return to_pixels(F.interpolate(to_planes(x), size, mode="bilinear", align_corners=corners))
+
+
+def convolve(x, weight):
+    return to_pixels(F.conv2d(to_planes(x), weight, padding=1))
+
+
+@given(sizes, sizes, st.booleans())
+def test_resize(old, new, corners):
+    inputs = leaves((2, *old, 3), (2, *old[::-1], 3))
+    assert_same(
+        lambda x: resize(x, new, corners), lambda x: interpolate(x, new, corners), inputs[:1]
+    )
+    assert_same(
+        lambda *maps: sum_of_resized(maps, new, corners),
+        lambda *maps: sum(interpolate(x, new, corners) for x in maps),
+        inputs,
+    )
+
+
+@given(sizes, sizes)
+def test_average_pool(old, new):
+    assert_same(
+        lambda x: average_pool(x, new),
+        lambda x: to_pixels(F.adaptive_avg_pool2d(to_planes(x), new)),
+        leaves((2, *old, 3)),
+    )
+
+
+@given(sizes | st.just((90, 101)), st.integers(1, 3), st.sampled_from([4, 6]))
+def test_winograd(size, batch, outputs):
+    assert_same(winograd_conv, convolve, leaves((batch, *size, 4), (outputs, 4, 3, 3)))
+
+
+@given(sizes | st.just((130, 131)), sizes, sizes, st.booleans())
+def test_conv3x3_of_pyramid(fine, middle, coarse, corners):
+    def judge(weight, *maps):
+        return convolve(torch.cat([interpolate(x, fine, corners) for x in maps], 3), weight)
+
+    inputs = leaves((70, 9, 3, 3), (2, *fine, 2), (2, *middle, 3), (2, *coarse, 4))
+    assert_same(lambda weight, *maps: conv3x3_of_pyramid(maps, weight, corners), judge, inputs)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(7, 5, 300), (900, 40, 3), (70_000, 128, 130)]
+)
+def test_linear(rows, inputs, outputs):
+    assert_same(linear, F.linear, leaves((1, rows, inputs), (outputs, inputs), (outputs,)))
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset"), [(1, 0), (30, 0), (1, -60)], ids=["tame", "huge", "tiny"]
+)
+def test_self_attention_whatever_the_size_of_its_logits(gain, offset):
+    def prepared(attend):
+        return lambda q, k, v: attend(gain * q + offset, k + bool(offset), v)
+
+    def judge(*qkv):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
+
+    assert_same(prepared(self_attention), prepared(judge), leaves(*[(2, 1100, 2, 8)] * 3), 2e-4)
+
+
+def test_cheap_tensors_are_made_again_instead_of_kept():
+    calls = []
+
+    def exponential(x):
+        calls.append(1)
+        return x + x.square()
+
+    x, weight = leaves((4, 4), (4, 4))
+    out = keep_less(lambda: cheap(exponential, x) @ weight)
+    assert len(calls) == 1
+    (grad,) = torch.autograd.grad(out.sum(), weight)
+    assert len(calls) == 2
+    torch.testing.assert_close(grad, (x + x.square()).t() @ torch.ones(4, 4))
+
+
+def test_a_large_buffer_is_not_handed_out_while_a_view_of_it_lives():
+    like = torch.zeros(())
+    view = memory.empty(like, 2**23).fill_(1)[5:9]
+    for _ in range(3):
+        memory.empty(like, 2**23).fill_(2)
+    assert view.tolist() == [1] * 4

@@ -1,0 +1,87 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from mmengine.config import Config
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import PARAM_SCHEDULERS, init_default_scope
+from mmseg.registry import MODELS
+
+from mmseg_volo import UserError
+from mmseg_volo.catalogue import config_names
+from mmseg_volo.config import load_config
+from mmseg_volo.config_text import PlainConfig
+
+EXPERIMENTS = [name for name in config_names() if name not in ("demo", "quickstart")]
+# Shi, arXiv 2311.17132.
+MILLIONS = dict(
+    transnext_upernet_ade20k=59,
+    transnext_small_upernet_ade20k=80,
+    transnext_base_upernet_ade20k=121,
+)
+
+
+def test_there_are_36_experiments():
+    assert len(EXPERIMENTS) == 36
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_builds_and_runs(name):
+    init_default_scope("mmseg")
+    model = MODELS.build(load_config(name).model).eval()
+    with torch.no_grad():
+        logits = model.inference(torch.randn(1, 3, 97, 131), [{}])
+        if model.with_auxiliary_head:
+            assert (
+                model.auxiliary_head(model.extract_feat(torch.zeros(1, 3, 32, 32))).shape[1]
+                == logits.shape[1]
+            )
+    assert logits.shape == (1, 150 if "ade20k" in name else 19, 97, 131)
+    assert logits.isfinite().all()
+    if name in MILLIONS:
+        assert round(sum(p.numel() for p in model.parameters()) / 1e6) == MILLIONS[name]
+
+
+def test_transnext_s_learning_rate_and_weight_decay_are_the_author_s():
+    init_default_scope("mmseg")
+    cfg = load_config("transnext_upernet_ade20k")
+    model = MODELS.build(cfg.model)
+    wrapper = build_optim_wrapper(
+        model, dict(cfg.optim_wrapper, constructor="MergedGroupsConstructor")
+    )
+    decay = {
+        p: group["weight_decay"]
+        for group in wrapper.optimizer.param_groups
+        for p in group["params"]
+    }
+    exempt = ("query_embedding", "relative_pos_bias_local", "cpb", "temperature", "norm")
+    for name, parameter in model.named_parameters():
+        assert decay[parameter] == (0 if any(word in name for word in exempt) else 0.05), name
+    scheduler = PARAM_SCHEDULERS.build(cfg.param_scheduler[0], default_args=dict(optimizer=wrapper))
+    for step in range(160_000):
+        want = 6e-5 * (1 - step / 160_000) * (1 - max(1 - step / 1500, 0) * (1 - 1e-6))
+        assert abs(wrapper.param_groups[0]["lr"] - want) < 1e-12 * want
+        scheduler.step()
+
+
+def test_iters_rescales_the_schedule_and_options_come_last():
+    options = {"default_hooks.checkpoint.interval": 7, "test_pipeline.1.scale": (99, 33)}
+    cfg = load_config("volo_upernet_ade20k", iters=16_000, options=options)
+    assert (cfg.train_cfg.max_iters, cfg.train_cfg.val_interval) == (16_000, 1600)
+    assert (cfg.param_scheduler[0].warmup, cfg.param_scheduler[0].end) == (150, 16_000)
+    assert cfg.default_hooks.checkpoint.interval == 7
+    assert cfg.val_dataloader.dataset.pipeline[1].scale == (99, 33)
+
+
+def test_an_option_that_would_do_nothing_is_refused():
+    with pytest.raises(UserError, match="Did you mean train_cfg"):
+        load_config("demo", options={"trian_cfg.max_iters": 1})
+
+
+@given(
+    st.text()
+    | st.sampled_from(["{{$HOME}}", "{{ fileDirname }}", "{{_base_.a}}", "'\"\\", "图 <script>"])
+)
+def test_text_stays_text_in_a_written_config(text):
+    content = dict(a=dict(names=[text, (text,)]), b={text + "!": 1e-9})
+    assert Config.fromstring(PlainConfig(content).pretty_text, ".py").to_dict() == content

@@ -1,0 +1,153 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+import torch.nn.functional as F
+from mmcv.image import imrescale
+from mmengine.dataset import Compose
+from PIL import Image
+
+from benchmarks.baseline import build
+from mmseg_volo import Predictor
+from mmseg_volo.config import load_config
+from mmseg_volo.data.demo import draw_scene
+from mmseg_volo.logit_field import mean_probabilities
+from mmseg_volo.segmentor import view_fields
+from tests.running import finish, metrics, refusal, run, start
+
+
+def test_predict_keeps_going_and_overwrites_nothing(trained, tmp_path, capsys):
+    names = ["a/x.png", "b/x.png", "b/x.JPG", "b/y[1].v2.png"]
+    for seed, name in enumerate(names):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(draw_scene(seed)[0][: 20 + seed]).save(tmp_path / "in" / name)
+    (tmp_path / "in/a/broken.png").write_bytes(b"not a picture")
+    inputs = (tmp_path / "in/a", tmp_path / "in/b/*", tmp_path / "absent.png")
+    message = refusal(capsys, "predict", "demo", trained, *inputs, "--out", tmp_path / "out")
+    assert "broken.png" in message and "absent.png" in message
+    masks = {Image.open(path).height: path for path in tmp_path.glob("out/masks/**/*.png")}
+    assert sorted(masks) == [20, 21, 22, 23] and masks[23].name == "y[1].v2.png"
+    assert len(list(tmp_path.glob("out/overlays/**/*.jpg"))) == 4
+    assert np.array_equal(Predictor("demo", trained)(draw_scene(3)[0][:23]), Image.open(masks[23]))
+
+
+def test_tta_is_the_paper_s_loop_over_scales_and_flips():
+    name, scale = "transnext_micro_upernet_ade20k", {"test_pipeline.1.scale": (256, 64)}
+    cfg = load_config(name, tta=True, options=scale)
+    paper = {"model.backbone.img_size": 800, "model.test_cfg.mode": "whole"}
+    assert (cfg.model.backbone.img_size, cfg.model.test_cfg.mode) == tuple(paper.values())
+    # The plain bias at 800 is 300 MB for each block, so a smaller one stands in for it.
+    ours, stock = (
+        build(name, stock=s, options=paper | {"model.backbone.img_size": 96}).eval()
+        for s in (False, True)
+    )
+    image, want = draw_scene(0)[0][:70, :101].copy(), []
+    with torch.no_grad():
+        for ratio in 0.5, 0.75, 1.0, 1.25, 1.5, 1.75:
+            resized = torch.from_numpy(
+                imrescale(image, (int(256 * ratio), int(64 * ratio)))
+            ).permute(2, 0, 1)
+            for axes in (), (-1,):
+                x = stock.data_preprocessor(dict(inputs=[resized.flip(axes)]))["inputs"]
+                logits = stock.inference(x, [dict(ori_shape=x.shape[2:], img_shape=x.shape[2:])])
+                want.append(F.interpolate(logits, (70, 101), mode="bilinear").softmax(1).flip(axes))
+        item = Compose(cfg.test_dataloader.dataset.pipeline[-1:])(
+            dict(img=image, ori_shape=(70, 101))
+        )
+        got = torch.cat(list(mean_probabilities(view_fields(ours, item["views"]))))
+    torch.testing.assert_close(got.permute(2, 0, 1), torch.cat(want).mean(0), atol=1e-5, rtol=1e-3)
+
+
+def run_onnx(path, images):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    return session.run(["logits"], dict(image=images.transpose(0, 3, 1, 2).astype(np.float32)))[
+        0
+    ], session
+
+
+def test_five_bands_from_files_to_onnx(trained, tmp_path, monkeypatch):
+    """The labels depend on band 5 alone. The run fine-tunes a three-band, four-class checkpoint."""
+    monkeypatch.chdir(tmp_path)
+    for folder in "images", "masks":
+        (tmp_path / folder).mkdir()
+    for seed in range(8):
+        labels = draw_scene(seed)[1] > 0
+        bands = np.random.default_rng(seed).integers(0, 400, (128, 128, 5), np.uint16)
+        bands[..., 4] += labels * np.uint16(3000)
+        tifffile.imwrite(
+            f"images/{seed}.tif", bands, planarconfig="contig", photometric="minisblack"
+        )
+        Image.fromarray(labels).save(f"masks/{seed}.png")
+    assert run("prepare", "images", "masks", "--out", "data") == 0
+    assert (
+        run(
+            "train",
+            "demo",
+            "--data-root",
+            "data",
+            "--work-dir",
+            "run",
+            "--iters",
+            40,
+            "--cfg-options",
+            f"load_from={trained}",
+        )
+        == 0
+    )
+    assert metrics(tmp_path / "run")["mIoU"] > 80
+    shutil.rmtree("data")  # the checkpoint knows the scaling
+    mask = Predictor("demo", "run")("images/7.tif")
+    assert (mask == labels).mean() > 0.93
+    assert run("export", "run/config.py", "run", "--out", "model.onnx") == 0
+    logits, session = run_onnx("model.onnx", bands[None])
+    assert (logits[0].argmax(0) == mask).mean() > 0.999
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1"]
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run_onnx("model.onnx", bands[None, :96])
+
+
+def test_volo_upernet_exports_at_a_size_that_it_pads(tmp_path):
+    torch.save(
+        dict(state_dict=build("volo_upernet_ade20k").state_dict()), checkpoint := tmp_path / "a.pth"
+    )
+    assert (
+        run(
+            "export",
+            "volo_upernet_ade20k",
+            checkpoint,
+            "--out",
+            tmp_path / "a.onnx",
+            "--size",
+            70,
+            90,
+        )
+        == 0
+    )
+    image = draw_scene(0)[0][:70, :90]
+    want = Predictor(
+        "volo_upernet_ade20k", checkpoint, options={"test_pipeline.1.scale": (90, 70)}
+    )(image)
+    assert (run_onnx(tmp_path / "a.onnx", image[None])[0][0].argmax(0) == want).mean() > 0.999
+
+
+def test_names_stay_text_under_the_c_locale(shapes, tmp_path):
+    names = ["地面 'a'", '<script>alert("x")</script>', "{{$HOME}}", "a\\b"]
+    source = shutil.copytree(shapes, tmp_path / "图 \"片' {{fileDirname}}")
+    (source / "classes.txt").write_text("\n".join(names), "utf-8")
+    for words in (
+        ("prepare", "images/train", "labels/train", "--classes", "classes.txt", "--out", "数据"),
+        ("train", "demo", "--data-root", "数据", "--work-dir", "运行", "--iters", 2),
+    ):
+        finish(start("mmseg-volo", *words, cwd=source, env=dict(LC_ALL="C")))
+    work = source / "运行"
+    assert list(metrics(work)["IoU"]) == names
+    assert load_config(work / "config.py").train_dataloader.dataset.data_root == str(
+        source / "数据"
+    )
+    report = (work / "report.html").read_text("utf-8")
+    assert "<script" not in report and "&lt;script&gt;" in report and "地面" in report
