@@ -6,27 +6,29 @@ _base_ = [
     "_base_/runtime.py",
 ]
 model = dict(
-    data_preprocessor=dict(size=(192, 192)),
+    data_preprocessor=dict(size=(160, 160)),
     backbone=dict(
         arch="micro",
-        img_size=192,
+        img_size=160,
         drop_path_rate=0.1,
         init_cfg=dict(
             checkpoint="https://huggingface.co/DaiShiResearch/transnext-micro-224-1k/resolve/main/transnext_micro_224_1k.pth"
         ),
     ),
-    decode_head=dict(in_channels=[48, 96, 192, 384], channels=128),
-    test_cfg=dict(crop_size=(192, 192), stride=(128, 128)),
+    decode_head=dict(in_channels=[48, 96, 192, 384], channels=128, dropout_ratio=0.0),
+    test_cfg=dict(crop_size=(160, 160), stride=(96, 96)),
 )
+balance_classes = True  # weigh the loss by the shares that `prepare` counted
 tta = dict(ratios=(0.75, 1.0, 1.25))
-optim_wrapper = dict(optimizer=dict(lr=1e-4), clip_grad=dict(max_norm=5.0))
-param_scheduler = [dict(type="WarmupPolyLR", warmup=150, end=4000)]
-train_cfg = dict(max_iters=4000, val_interval=1000, batch_size=4)
-default_hooks = dict(checkpoint=dict(interval=500))
-# What --from-scratch changes: random weights need larger steps.
+optim_wrapper = dict(optimizer=dict(lr=1e-4, betas=(0.9, 0.99)), clip_grad=dict(max_norm=1.0))
+param_scheduler = [dict(type="WarmupPolyLR", warmup=150, end=3600)]
+train_cfg = dict(max_iters=3600, val_interval=1200, batch_size=4)
+default_hooks = dict(checkpoint=dict(interval=400))
+# What --from-scratch changes: random weights need larger steps and no stochastic depth.
 from_scratch = dict(
+    model=dict(backbone=dict(drop_path_rate=0.0)),
     optim_wrapper=dict(
-        optimizer=dict(lr=8e-4, weight_decay=0.05),
+        optimizer=dict(lr=9e-4, weight_decay=0.05),
         paramwise_cfg=dict(custom_keys=dict(head=dict(lr_mult=2.0))),
-    )
+    ),
 )

@@ -1,5 +1,6 @@
 """From a config's name and the command line's flags to the config that runs."""
 
+import math
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from difflib import get_close_matches
@@ -13,10 +14,18 @@ from mmseg_volo.config_text import PlainConfig
 from mmseg_volo.data.images import ImageFormat
 from mmseg_volo.data.scheme import DESCRIPTION, Scheme, stored_scheme
 from mmseg_volo.errors import UserError, blaming_config
+from mmseg_volo.files import read_json
 
 # Read by MMEngine's Runner or ours, though a config need not mention them.
 _OPTIONAL_KEYS = (
-    *("activation_checkpointing", "amp", "auto_scale_lr", "compile", "custom_hooks"),
+    *(
+        "activation_checkpointing",
+        "amp",
+        "auto_scale_lr",
+        "balance_classes",
+        "compile",
+        "custom_hooks",
+    ),
     *("custom_imports", "default_hooks", "efficient_conv_bn_eval", "env_cfg", "experiment_name"),
     *("find_unused_parameters", "launcher", "load_from", "log_level", "log_processor"),
     *("model_wrapper_cfg", "randomness", "resume", "sync_bn", "tta", "visualizer", "work_dir"),
@@ -54,6 +63,19 @@ def _fit_model(cfg: Config, scheme: Scheme) -> None:
     if images != ImageFormat() or cfg.model.backbone.get("in_channels", 3) != 3:
         cfg.model.backbone.in_channels = images.bands
         cfg.model.data_preprocessor.update(mean=list(images.mean), std=list(images.std))
+
+
+def _balance_classes(cfg: Config, root: Path) -> None:
+    """Weigh rare classes up to eight times as much as a dominant one (Paszke et al.'s ENet rule)."""
+    counts = (
+        read_json(root / DESCRIPTION).get("train_pixels")
+        if (root / DESCRIPTION).is_file()
+        else None
+    )
+    loss = cfg.model.decode_head.loss_decode
+    loss.pop("class_weight", None)
+    if counts and len(counts) == cfg.model.decode_head.num_classes:
+        loss.class_weight = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
 
 
 def _rescale(cfg: Config, iters: int) -> None:
@@ -167,6 +189,8 @@ def load_config(
             _fit_model(
                 cfg, Scheme.from_meta(meta) if meta else stored_scheme(Path(dataset["data_root"]))
             )
+            if trial.get("balance_classes"):
+                _balance_classes(cfg, Path(dataset["data_root"]))
         _apply_options(cfg, options or {})
         for split, dataset in datasets_in(cfg):
             if dataset.get("data_root"):

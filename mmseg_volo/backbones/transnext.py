@@ -15,7 +15,7 @@ from mmseg_volo.errors import UserError
 from mmseg_volo.layers import Conv2d, LayerNorm, Linear, init_normal
 from mmseg_volo.ops.aggregated import HeadParameters, aggregated_attention, unit
 from mmseg_volo.ops.attention import biased_attention
-from mmseg_volo.ops.backend import tuned_for_cpu
+from mmseg_volo.ops.backend import eager_on_cpu
 from mmseg_volo.ops.conv import depthwise_gelu
 from mmseg_volo.ops.linear import linear, linear_gelu, linear_times
 from mmseg_volo.ops.position_bias import BiasAxis, PositionBias, bias_axis, position_bias
@@ -62,8 +62,7 @@ class ConvGLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = max(2**21 // (x.shape[2] * self.fc2.in_features), 16)
-        eager_cpu = tuned_for_cpu(x) and not torch.compiler.is_compiling()
-        if not eager_cpu or torch.is_grad_enabled() or x.shape[0] * x.shape[1] <= rows:
+        if not eager_on_cpu(x) or torch.is_grad_enabled() or x.shape[0] * x.shape[1] <= rows:
             return self.gate(x, slice(None))
         # In bands, so that the wide hidden maps stay in cache.
         out = torch.empty_like(x)

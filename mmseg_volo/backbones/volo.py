@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mmseg_volo.backbones.base import Backbone, Block, look_up_size
 from mmseg_volo.layers import Conv2d, Linear, batch_norm_relu, can_fold, init_normal, running_affine
 from mmseg_volo.ops.attention import self_attention
-from mmseg_volo.ops.backend import tuned_for_cpu
+from mmseg_volo.ops.backend import eager_on_cpu
 from mmseg_volo.ops.conv import conv_relu, to_pixels, to_planes
 from mmseg_volo.ops.linear import linear_gelu
 from mmseg_volo.ops.outlook import outlook_attention
@@ -90,8 +90,7 @@ class Stem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self.conv.values())
-        eager_cpu = tuned_for_cpu(x) and not torch.compiler.is_compiling()
-        folded = eager_cpu and all(map(can_fold, layers[1::2]))
+        folded = eager_on_cpu(x) and all(map(can_fold, layers[1::2]))
         if folded and len(x) > 1:
             return torch.cat([self(image) for image in x.split(1)])  # one image's maps fit in cache
         for conv, norm in zip(layers[::2], layers[1::2]):

@@ -199,7 +199,12 @@ def _parse(text: str, suffix: str) -> list[Entry]:
     ]
     if long := next((line for line in lines if len(line) > 4000), None):
         raise ValueError(f"the line starting {long[:30]!r} is over 4,000 characters long")
-    return (_under_header(lines) or _from_lines(lines)) if lines else []
+    for title_rows in range(min(len(lines), 4)):  # above a header of several columns
+        if (not title_rows or re.search(r"[\t;,|]", lines[title_rows])) and (
+            entries := _under_header(lines[title_rows:])
+        ):
+            return entries
+    return _from_lines(lines) if lines else []
 
 
 def read_class_table(path: Path) -> list[Entry]:

@@ -149,6 +149,7 @@ def prepare(
         for split, counts in all_of(write, pairs, "writing"):
             pixels[split] += counts
         description = dict(classes=scheme.classes, palette=scheme.palette)
+        description |= dict(train_pixels=pixels["train"][: len(scheme.classes)].tolist())
         write_json(folder / DESCRIPTION, description | dict(image_format=asdict(image_format)))
 
     for split, counts in pixels.items():

@@ -86,7 +86,8 @@ class RandomScaleCrop(BaseTransform):
     """`RandomResize(keep_ratio=True)`, `RandomCrop` and `RandomFlip`, resizing only the crop.
 
     It draws the same random numbers in the same order. With `enlarge=False`, the size that
-    `ratio_range` multiplies is the one that `ShrinkToFit` gives.
+    `ratio_range` multiplies is the one that `ShrinkToFit` gives. A share `focus_prob` of the crops
+    is placed on one of the image's classes, each as likely, so that small objects are seen often.
     """
 
     def __init__(
@@ -97,9 +98,11 @@ class RandomScaleCrop(BaseTransform):
         cat_max_ratio: float = 1.0,
         flip_prob: float = 0.0,
         enlarge: bool = True,
+        focus_prob: float = 0.0,
     ) -> None:
         self.scale, self.ratio_range, self.crop_size = scale, ratio_range, crop_size
         self.cat_max_ratio, self.flip_prob, self.enlarge = cat_max_ratio, flip_prob, enlarge
+        self.focus_prob = focus_prob
 
     def _draw_size(self, old: Sequence[int]) -> tuple[int, ...]:
         low, high = self.ratio_range
@@ -112,10 +115,26 @@ class RandomScaleCrop(BaseTransform):
         counts = count_values(labels)[:IGNORED]
         return np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio
 
+    def _draw_focus(self, labels: np.ndarray) -> list[float]:
+        """A pixel's place as fractions of the sides, or nothing for a crop placed anywhere."""
+        if not self.focus_prob or np.random.random_sample() >= self.focus_prob:
+            return []
+        step = max(min(labels.shape) // 512, 1)
+        coarse = labels[::step, ::step]
+        if not len(present := np.flatnonzero(count_values(coarse)[:IGNORED])):
+            return []
+        pixel = np.random.choice(np.flatnonzero(coarse == np.random.choice(present)))
+        return np.divide(np.unravel_index(pixel, coarse.shape), coarse.shape).tolist()
+
     def _draw_crop(self, labels: np.ndarray, size: Sequence[int]) -> tuple[list[int], np.ndarray]:
-        corner = []
+        corner, focus = [], self._draw_focus(labels)
         for axis, (new, crop) in enumerate(zip(size, self.crop_size)):
-            corner.append(np.random.randint(max(new - crop, 0) + 1))
+            last = max(new - crop, 0)
+            if focus:
+                start = focus[axis] * new - np.random.uniform(0.15, 0.85) * crop
+                corner.append(int(np.clip(start, 0, last)))
+            else:
+                corner.append(np.random.randint(last + 1))
             places = np.arange(corner[-1], corner[-1] + min(crop, new))
             # Nearest neighbours as OpenCV rounds them; ours are centred, as the image is.
             nearest = (places + 0.5 * (not self.enlarge)) * (1 / (new / labels.shape[axis]))

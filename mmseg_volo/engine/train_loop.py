@@ -131,8 +131,11 @@ class GuardedTrainLoop(IterBasedTrainLoop):
                 continue
             losses, files = None, [f for own in all_gather_object(files) for f in own]
             fault = f"The loss or a gradient is not finite at iteration {done}, on {listing(files, 16)}."
-            patience = _PATIENCE * (3 if self.step.scales_loss else 1)
-            if self.faults_in_a_row >= (min(2, done) if done == self.max_iters else patience):
+            # Float16 overflows as a matter of course while its loss scale settles.
+            patience, at_the_end = (3 * _PATIENCE,) * 2 if self.step.scales_loss else (_PATIENCE, 2)
+            if self.faults_in_a_row >= (
+                min(at_the_end, done) if done == self.max_iters else patience
+            ):
                 raise UserError(
                     f"{fault} That makes {self.faults_in_a_row} in a row, so the run stops; none of "
                     "them reached the weights. Check those files, or lower the learning rate."

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmseg_volo.ops.backend import at_least_float32, chunk_elements, exporting, tuned_for_cpu
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements, eager_on_cpu, exporting
 from mmseg_volo.ops.linear import product, transposed_product
 from mmseg_volo.ops.position_bias import PositionBias
 
@@ -221,7 +221,7 @@ def biased_attention(
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Scaled dot-product attention on (B, N, heads, D) tensors."""
     # Chunks beat the fused operator once one head fills a chunk, and so runs through oneDNN.
-    if tuned_for_cpu(query) and not torch.compiler.is_compiling() and query.shape[1] > 362:
+    if eager_on_cpu(query) and query.shape[1] > 362:
         return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
     by_head = (x.transpose(1, 2) for x in (query, key, value))
     return F.scaled_dot_product_attention(*by_head).transpose(1, 2)

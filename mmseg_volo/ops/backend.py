@@ -45,6 +45,11 @@ def tuned_for_cpu(x: Tensor) -> bool:
     )
 
 
+def eager_on_cpu(x: Tensor) -> bool:
+    """`tuned_for_cpu`, for forms that the compiler cannot trace or does better itself."""
+    return not torch.compiler.is_compiling() and tuned_for_cpu(x)
+
+
 def chunk_elements(x: Tensor, on_cpu: int) -> int:
     """How large a temporary may be: cache-sized on a CPU, merely bounded elsewhere."""
     return on_cpu if x.is_cpu else 2**27

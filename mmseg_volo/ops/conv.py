@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import exporting, needs_grad, tuned_for_cpu
+from mmseg_volo.ops.backend import exporting, needs_grad, eager_on_cpu
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.memory import PIECE
 from mmseg_volo.ops.recompute import cheap
@@ -35,7 +35,7 @@ def add_to(total: Tensor, term: Tensor) -> Tensor:
 def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`GELU` of a 3x3 depthwise convolution, padded by one."""
     groups = x.shape[3]
-    if tuned_for_cpu(x) and not needs_grad(x, weight, bias) and not torch.compiler.is_compiling():
+    if eager_on_cpu(x) and not needs_grad(x, weight, bias):
         fused = torch.ops.mkldnn._convolution_pointwise
         ones = [1, 1]
         return to_pixels(
@@ -45,7 +45,7 @@ def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int]) -> Tensor:
-    """`ReLU` of a convolution padded by half its side. For `tuned_for_cpu` maps, no autograd."""
+    """`ReLU` of a convolution padded by half its side. For `eager_on_cpu` maps, no autograd."""
     padding = [side // 2 for side in weight.shape[2:]]
     fused = torch.ops.mkldnn._convolution_pointwise
     return to_pixels(fused(to_planes(x), weight, bias, padding, stride, [1, 1], 1, "relu", [], ""))
@@ -53,8 +53,7 @@ def conv_relu(x: Tensor, weight: Tensor, bias: Tensor, stride: Sequence[int]) ->
 
 def _winograd_pays(x: Tensor, weight: Tensor) -> bool:
     """It must make up for transforming the map, and the kernel once per call."""
-    wide_and_large = min(weight.shape[:2]) >= 256 and x.shape[:3].numel() >= 512
-    return tuned_for_cpu(x) and wide_and_large and not torch.compiler.is_compiling()
+    return eager_on_cpu(x) and min(weight.shape[:2]) >= 256 and x.shape[:3].numel() >= 512
 
 
 def conv3x3(x: Tensor, weight: Tensor) -> Tensor:
@@ -108,8 +107,9 @@ def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bo
     first, *rest = weight.split([x.shape[3] for x in maps], 1)
     total = conv3x3(maps[0], first)
     # A few output channels at a time, so that their nine taps stay in cache.
-    cache_sized = max(PIECE // total.shape[:3].numel() // 64, 1) * 64
-    run = cache_sized if tuned_for_cpu(total) else len(weight)
+    run = len(weight)
+    if eager_on_cpu(total):
+        run = max(PIECE // total.shape[:3].numel() // 64, 1) * 64
     terms = (
         _conv3x3_of_resized(maps[1:], weights, total.shape[1:3], align_corners)
         for weights in zip(*(part.split(run) for part in rest))

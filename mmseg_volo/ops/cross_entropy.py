@@ -41,7 +41,7 @@ def _banded(
     labels, weights = labels.flatten(0, 1)[..., None], weights.flatten(0, 1)[..., None]
     losses, hits = [], []
     for band, needed, matrix in bands:
-        label, weight, matrix = labels[band], weights[band], matrix.to(source.dtype)
+        label, weight, matrix = labels[band], weights[band].to(source), matrix.to(source)
         counted, label = label >= 0, label.clamp_min(0)
         full = widen.apply((matrix @ source[needed]).view(-1, width, classes), 1)
         peak = full.amax(2, keepdim=True)

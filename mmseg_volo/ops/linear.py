@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmseg_volo.ops.backend import compute_dtype, needs_grad, tuned_for_cpu
+from mmseg_volo.ops.backend import compute_dtype, eager_on_cpu, needs_grad, tuned_for_cpu
 from mmseg_volo.ops.memory import PIECE, empty, is_large
 from mmseg_volo.ops.recompute import cheap
 
@@ -105,6 +105,6 @@ def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:
     """`linear(x) * factor`, with `factor` of the result's shape."""
-    if tuned_for_cpu(x) and not needs_grad(x, weight, bias, factor):
+    if eager_on_cpu(x) and not needs_grad(x, weight, bias, factor):
         return torch.ops.mkldnn._linear_pointwise.binary(x, factor, _dense(weight), bias, "mul")
     return cheap(torch.mul, linear(x, weight, bias), factor)

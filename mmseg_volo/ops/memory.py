@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmseg_volo.ops.backend import tuned_for_cpu
+from mmseg_volo.ops.backend import eager_on_cpu
 
 _MAPPED_BYTES = 2**25  # glibc maps blocks from this size afresh each time
 PIECE = 2**21  # elements in a temporary that stays in cache
@@ -35,8 +35,7 @@ def keep_freed_memory() -> bool:
 
 
 def is_large(like: Tensor, elements: int) -> bool:
-    eager_cpu = not torch.compiler.is_compiling() and tuned_for_cpu(like)
-    return eager_cpu and 4 * elements >= _MAPPED_BYTES - 2**12
+    return eager_on_cpu(like) and 4 * elements >= _MAPPED_BYTES - 2**12
 
 
 def _take_buffer(count: int) -> np.ndarray:

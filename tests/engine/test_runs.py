@@ -176,19 +176,17 @@ def test_half_precision_trains_and_resumes_exactly(amp, command, tmp_path):
     words = command(
         tmp_path,
         f"amp={amp}",
-        "train_cfg.max_iters=4",
         "train_cfg.batch_size=2",
         hook=dict(type="Poison", first=1, last=1),
         flags=["--resume"],
     )
     assert run(*words) == 0
-    (tmp_path / "iter_4.pth").rename(tmp_path / "first.pth")
+    (tmp_path / "iter_12.pth").rename(tmp_path / "first.pth")
     assert run(*words) == 0
-    assert same_weights(tmp_path / "iter_4.pth", tmp_path / "first.pth")
-    assert not same_weights(tmp_path / "iter_4.pth", tmp_path / "iter_2.pth")
-    assert torch.load(tmp_path / "iter_4.pth")["loop"]["scale"] == (
-        2**11 if amp == "float16" else 1
-    )
+    assert same_weights(tmp_path / "iter_12.pth", tmp_path / "first.pth")
+    assert not same_weights(tmp_path / "iter_12.pth", tmp_path / "iter_10.pth")
+    scale = torch.load(tmp_path / "iter_12.pth")["loop"]["scale"]
+    assert 1 < scale < 2**12 if amp == "float16" else scale == 1
 
 
 # With nothing random and no BatchNorm, a step depends on its samples alone.

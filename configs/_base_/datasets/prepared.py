@@ -4,24 +4,25 @@ train_pipeline = [
     dict(type="LoadAnnotations"),
     dict(
         type="RandomScaleCrop",
-        scale=(1536, 384),
+        scale=(1152, 288),
         enlarge=False,
-        ratio_range=(0.7, 1.3),
-        crop_size=(192, 192),
-        cat_max_ratio=0.75,
+        ratio_range=(0.7, 1.2),
+        crop_size=(160, 160),
+        focus_prob=0.7,
         flip_prob=0.5,
     ),
     dict(
         type="FastPhotoMetricDistortion",
-        hue_delta=6,
-        saturation_range=(0.7, 1.3),
-        contrast_range=(0.7, 1.3),
+        brightness_delta=20,
+        hue_delta=4,
+        saturation_range=(0.8, 1.2),
+        contrast_range=(0.8, 1.2),
     ),
     dict(type="PackSegInputs"),
 ]
 test_pipeline = [
     dict(type="LoadImageFromFile"),
-    dict(type="ShrinkToFit", scale=(1536, 384)),
+    dict(type="ShrinkToFit", scale=(1152, 288)),
     dict(type="LoadAnnotations"),
     dict(type="PackSegInputs"),
 ]
