@@ -71,7 +71,11 @@ def launches(dtype: torch.dtype) -> list[tuple[Any, dict]]:
 def resources(kernel: Any, arguments: dict, arch: int) -> tuple[int, int, int]:
     """Registers per thread, spilled bytes and shared bytes."""
     options = {key: value for key, value in arguments.items() if key not in kernel.arg_names}
-    constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
+    # At a launch, Triton also makes a constant of each integer that is 1.
+    ones = {name for name, value in arguments.items() if type(value) is int and value == 1}
+    constants = {
+        p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or p.name in ones
+    }
 
     def kind(name: str) -> str:
         value = arguments[name]

@@ -24,7 +24,7 @@ def autocast(amp: bool | str | None, device: torch.device) -> torch.autocast:
 
 def compile_blocks(model: nn.Module, **options: object) -> None:
     """Compile the backbone's blocks, for any image size. Those of one stage share a graph."""
-    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
     # One graph for each stage, mode and batch of one or more: past the default limit of eight.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     for part in blocks or [model.get_submodule("backbone")]:

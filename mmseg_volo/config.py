@@ -66,7 +66,7 @@ def _fit_model(cfg: Config, scheme: Scheme) -> None:
 
 
 def _balance_classes(cfg: Config, root: Path) -> None:
-    """Weigh rare classes up to eight times as much as a dominant one (Paszke et al.'s ENet rule)."""
+    """Weigh rare classes up to eight times a dominant one, by the rule of ENet (Paszke et al.)."""
     counts = (
         read_json(root / DESCRIPTION).get("train_pixels")
         if (root / DESCRIPTION).is_file()
@@ -181,7 +181,7 @@ def load_config(
             if "tta" not in trial:
                 raise UserError(f"--tta needs `tta = dict(ratios=...)` in {source}.")
             cfg.merge_from_dict(dict(model=trial.tta.get("model", {})))
-        dataset = next((dataset for _, dataset in datasets_in(trial)), {})
+        dataset: Any = next((dataset for _, dataset in datasets_in(trial)), {})
         if trained_on:
             _fit_model(cfg, trained_on)
         elif dataset.get("type") == "SegFolders":

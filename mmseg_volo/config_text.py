@@ -14,7 +14,7 @@ def _literal(value: Any, indent: str) -> str:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, str | os.PathLike):
-        # MMEngine substitutes {{...}} before it parses, and reads some files in the locale's encoding.
+        # MMEngine substitutes {{...}} before it parses, and may read in the locale's encoding.
         return ascii(os.fspath(value)).replace("{", r"\x7b")
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"

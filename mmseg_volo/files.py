@@ -45,13 +45,12 @@ def distinct_stems(paths: Sequence[Path]) -> list[str]:
     absolute = [Path(os.path.abspath(path)) for path in paths]
     root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
     names = [path.stem for path in paths]
-    for rename in (
-        lambda i: str(absolute[i].relative_to(root).with_suffix("")),
-        lambda i: str(absolute[i].relative_to(root)),
-        lambda i: f"{names[i]}~{i}",
-    ):
+    for attempt in range(3):
         counts = Counter(name.casefold() for name in names)  # some file systems ignore case
-        names = [rename(i) if counts[name.casefold()] > 1 else name for i, name in enumerate(names)]
+        for i, name in enumerate(names):
+            if counts[name.casefold()] > 1:
+                inner = absolute[i].relative_to(root)
+                names[i] = str((inner.with_suffix(""), inner, f"{name}~{i}")[attempt])
     return names
 
 

@@ -6,6 +6,7 @@ linear and separable, so together they are one sparse matrix per axis.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -124,7 +125,7 @@ def mean_probabilities(fields: Sequence[LogitField]) -> Iterator[Tensor]:
 
 
 def most_likely(fields: Sequence[LogitField]) -> Tensor:
-    """(H, W), uint8 if that will do: the best class of each pixel, over one or more views of an image."""
+    """(H, W), uint8 if that will do: each pixel's best class, over the views of one image."""
     first = fields[0]
     bands = (
         first.best_classes() if len(fields) == 1 else map(best_class, mean_probabilities(fields))
@@ -143,15 +144,15 @@ def most_likely(fields: Sequence[LogitField]) -> Tensor:
 class LazyLogits(PixelData):
     """`seg_logits` whose `data` is built when first read: it is 200 MB for one ADE20K image."""
 
-    @classmethod
-    def of(cls, field: LogitField) -> "LazyLogits":
-        logits = cls()
-        vars(logits)["_field"] = field
-        logits._data_fields.add("data")
-        return logits
+    def __init__(self, field: LogitField | None = None, **content: Any) -> None:
+        super().__init__(**content)
+        if field:
+            object.__setattr__(self, "_field", field)  # `PixelData` takes only tensors
+            self._data_fields.add("data")
 
-    def __getattr__(self, name: str) -> Tensor:
+    def __getattr__(self, name: str) -> Any:
         if name != "data" or "_field" not in vars(self):
             raise AttributeError(name)
-        data = vars(self)["data"] = vars(self).pop("_field").logits()
+        object.__setattr__(self, "data", data := self._field.logits())
+        object.__delattr__(self, "_field")
         return data

@@ -125,7 +125,7 @@ class FusedEncoderDecoder(EncoderDecoder):
         for image, sample in zip(inputs, samples):
             field = self.logit_field(image, sample.metainfo)
             sample.pred_sem_seg = PixelData(data=most_likely([field])[None].long())
-            sample.seg_logits = LazyLogits.of(field)
+            sample.seg_logits = LazyLogits(field)
         return samples
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +136,7 @@ class FusedEncoderDecoder(EncoderDecoder):
             del self._caller_checks_keys
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
-        """MMEngine's loader, as in `init_model`, would only log a misfit and keep random weights."""
+        """MMEngine's loader, as in `init_model`, only logs a misfit and keeps random weights."""
         if not self._caller_checks_keys and not prefix:
             check_fit(self, state_dict, "The checkpoint")
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -154,7 +154,7 @@ def view_fields(model: FusedEncoderDecoder, views: Sequence[dict]) -> list[Logit
 
 @torch.no_grad()
 def segment(model: EncoderDecoder, item: dict) -> Tensor:
-    """The (H, W) uint8 mask of one output of a test pipeline, averaged over its views if it has any."""
+    """The (H, W) uint8 mask of one output of a test pipeline, over its views if it has any."""
     views = item.get("views", [item])
     if isinstance(model, FusedEncoderDecoder) and model.has_plain_logits:
         return most_likely(view_fields(model, views))

@@ -60,7 +60,7 @@ def _history_statistic(owner: object, name: str) -> object:
 
 
 def _harmless_types() -> list[Any]:
-    """What MMEngine, MMCV and timm's training script put in checkpoints, beyond torch's own list."""
+    """What MMEngine, MMCV and timm put in checkpoints, beyond torch's own list."""
     rebuilders = np._core.multiarray._reconstruct, np._core.multiarray.scalar  # type: ignore[attr-defined]
     return [
         HistoryBuffer,
@@ -99,7 +99,7 @@ def _is_plain_data(config_text: object) -> bool:
 
 
 def _drop_config_code(checkpoint: dict, source: str) -> None:
-    """MMEngine executes a checkpoint's config text on resume, and in inferencers given no config."""
+    """MMEngine executes a checkpoint's config text on resume, and in some inferencers."""
     hub = checkpoint.get("message_hub")
     for holder in (
         checkpoint.get("meta"),
@@ -202,7 +202,7 @@ def adapt_stem(tensors: dict[str, Tensor], name: str, bands: int) -> None:
     else:
         colours = torch.arange(bands) % 3
         tensors[name] = (rgb / colours.bincount()[:, None, None])[:, colours]
-    print_log(f"{name} is adapted from 3 input channels to {bands}.", "current")
+    print_log(f"{name} is adapted from 3 input channels to {bands}.", "current", logging.WARNING)
 
 
 def adapt_for_fine_tuning(model: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -210,7 +210,7 @@ def adapt_for_fine_tuning(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     for name, fresh in model.state_dict().items():
         if ".conv_seg." in name and name in tensors and len(tensors[name]) != len(fresh):
             change = f"{len(tensors[name])} classes became {len(fresh)}"
-            print_log(f"{name} starts afresh: {change}.", "current")
+            print_log(f"{name} starts afresh: {change}.", "current", logging.WARNING)
             tensors[name] = fresh
     backbone: Any = model.backbone
     if hasattr(backbone, "stem_name"):

@@ -43,11 +43,9 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (
-                errno.EACCES,
-                errno.EAGAIN,
-            ):  # others mean a file system without locks
+            # Other errors mean a file system without locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise UserError(
-                    f"Another process is training in {folder}. Stop it, or choose another --work-dir."
+                    f"Another process is training in {folder}. Stop it, or change --work-dir."
                 ) from error
         yield

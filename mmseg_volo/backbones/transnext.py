@@ -181,7 +181,8 @@ class TransNeXt(Backbone):
         super().__init__(**options)
         if img_size < 32 or pretrain_size < 64:
             raise UserError(
-                f"img_size={img_size} must be 32 or more, and pretrain_size={pretrain_size} 64 or more."
+                f"img_size={img_size} must be 32 or more, "
+                f"and pretrain_size={pretrain_size} 64 or more."
             )
         self.img_size = img_size
         self.pretrain_size = pretrain_size

@@ -137,11 +137,27 @@ def _under_header(lines: list[str]) -> list[Entry] | None:
     return [_from_record(dict(zip(header, map(str.strip, row)))) for row in rows]
 
 
-def _from_numbers(name: str, numbers: list[int], id_last: bool, line: str) -> Entry:
-    if len(numbers) < 3:
-        return Entry(name, *numbers)
-    value = None if len(numbers) == 3 else numbers.pop(-1 if id_last else 0)
-    return Entry(name, value, _colour_in(numbers[:3], repr(line)))
+def _with_numbers(names: list[str], numbers: list[list[int]], value_last: bool) -> list[Entry]:
+    """Each row's numbers are a value, a colour, or both."""
+    if len(numbers[0]) < 3:
+        return [Entry(name, row[0] if row else None) for name, row in zip(names, numbers)]
+    if len(numbers[0]) == 4:
+        first, *_, last = zip(*numbers)
+        value_last |= last == tuple(range(len(numbers)))
+        if set(last) == {255} or (len(set(last)) == 1 and len(set(first)) < len(first)):
+            numbers = [row[:3] for row in numbers]  # the fourth is opacity
+    entries = []
+    for name, row in zip(names, numbers):
+        value = None if len(row) == 3 else row.pop(-1 if value_last else 0)
+        entries.append(Entry(name, value, _colour_in(row[:3], repr(name))))
+    return entries
+
+
+def _row_pattern(before: int, after: int) -> str:
+    lead = rf"{_BETWEEN}*+" * bool(before) + rf"(-?\d++)[.]?(?!\d)(?:{_BETWEEN}|-(?!\d))+?" * before
+    name = r"""\s*+(?P<name>"(?:[^"]|"")*+"|'[^']*+'|\S.*?(?:\([^()\d]*\))?)"""
+    trail = rf"{_BETWEEN}++(-?\d++)" * after + rf"{_BETWEEN}*+" * bool(after)
+    return lead + name + trail + r"[\s,;]*+"
 
 
 def _unquoted(name: str) -> str:
@@ -156,12 +172,7 @@ def _from_lines(lines: list[str]) -> list[Entry]:
         return [Entry(_unquoted(name)) for name in re.split(r"[,;\t]", lines[0]) if name.strip()]
     rows = [_HEX.sub(lambda m: ",{},{},{},".format(*bytes.fromhex(m[1])), line) for line in lines]
     for before, after in _LAYOUTS:
-        lead = (rf"{_BETWEEN}*+" + rf"(-?\d++)[.]?(?!\d)(?:{_BETWEEN}|-(?!\d))+?" * before) * bool(
-            before
-        )
-        trail = rf"{_BETWEEN}++(-?\d++)" * after + rf"{_BETWEEN}*+" * bool(after)
-        name = r"""\s*+(?P<name>"(?:[^"]|"")*+"|'[^']*+'|\S.*?(?:\([^()\d]*\))?)"""
-        matches = [re.fullmatch(lead + name + trail + r"[\s,;]*+", row) for row in rows]
+        matches = [re.fullmatch(_row_pattern(before, after), row) for row in rows]
         found = [match for match in matches if match]
         if len(found) < len(rows):
             if before + after == 3 and 2 * len(found) >= len(rows):
@@ -169,18 +180,8 @@ def _from_lines(lines: list[str]) -> list[Entry]:
             continue
         names = [_unquoted(match["name"]) for match in found]
         numbers = [[int(n) for i, n in enumerate(m.groups()) if i != before] for m in found]
-        if before + after and len(set(names)) < len(names):
-            continue  # "zone 1" and "zone 2" are names
-        if (
-            before + after == 4
-            and len({row[-1] for row in numbers}) == 1 < len({tuple(row[:3]) for row in numbers})
-            and len({row[0] for row in numbers}) < len(numbers) + (numbers[0][-1] == 255)
-        ):
-            numbers = [row[:3] for row in numbers]  # the fourth is opacity
-        id_last = (before, after) == (3, 1) or (
-            before + after == 4 and all(row[3:] == [i] for i, row in enumerate(numbers))
-        )
-        return [_from_numbers(*row, id_last, line) for *row, line in zip(names, numbers, lines)]
+        if len(set(names)) == len(names) or not before + after:  # "zone 1" and "zone 2" are names
+            return _with_numbers(names, numbers, value_last=(before, after) == (3, 1))
     raise AssertionError("the last layout fits any row")
 
 

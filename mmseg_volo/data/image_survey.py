@@ -9,7 +9,7 @@ from mmseg_volo.data.decoding import Decoded
 from mmseg_volo.data.images import ImageFormat, colour_bands, describe_pixels, has_data
 from mmseg_volo.errors import UserError
 
-_SAMPLE = 2**16  # pixels per image that the statistics look at
+_SAMPLE = 2**15  # pixels per image that the statistics look at
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,24 @@ class ImageFacts:
     moments: np.ndarray  # (3, bands): count, sum and sum of squares
 
 
+def _is_photo(bands: int, dtype: str) -> bool:
+    return dtype == "uint8" and bands in (1, 3)
+
+
 def facts_of(decoded: Decoded) -> ImageFacts:
     pixels = colour_bands(decoded, keep_alpha=decoded.tiff)
+    bands, dtype = pixels.shape[2], pixels.dtype.name
+    if _is_photo(bands, dtype):
+        return ImageFacts(bands, dtype, False, np.zeros((3, bands)))
     step = max(int((pixels.shape[0] * pixels.shape[1] / _SAMPLE) ** 0.5), 1)
-    sample = pixels[::step, ::step].reshape(-1, pixels.shape[2]).astype(float)
-    alpha = decoded.tiff and decoded.alpha
-    if alpha:
-        alpha = np.isin(sample[:, -1], (0, sample[:, -1].max())).mean() > 0.95
+    sample = np.moveaxis(pixels[::step, ::step], 2, 0).reshape(bands, -1).astype(float, order="C")
+    alpha = (
+        decoded.tiff and decoded.alpha and np.isin(sample[-1], (0, sample[-1].max())).mean() > 0.95
+    )
     known = has_data(sample)
     sample = np.where(known, sample, 0)
-    moments = np.stack([known.sum(0), sample.sum(0), np.square(sample).sum(0)])
-    return ImageFacts(pixels.shape[2], pixels.dtype.name, alpha, moments)
+    moments = np.stack([known.sum(1), sample.sum(1), np.square(sample).sum(1)])
+    return ImageFacts(bands, dtype, bool(alpha), moments)
 
 
 class ImageSurvey:
@@ -58,7 +65,7 @@ class ImageSurvey:
                     f"{describe_pixels(own_bands, own_dtype)}. Save all images alike."
                 )
             moments += own[:, :own_bands]
-        if dtype == "uint8" and bands in (1, 3):
+        if _is_photo(bands, dtype):
             return ImageFormat()  # what pretrained weights expect
         mean, squares = moments[1:] / moments[0].clip(1)
         std = np.sqrt((squares - mean**2).clip(0))

@@ -113,6 +113,17 @@ def read_mask(path: Path) -> Mask:
     return Mask(codes.shape, marks, run_marks, lengths, solid.tolist(), decoded.lossy)
 
 
+def _check_levels_apart(path: Path, mask: Mask) -> None:
+    """Compression moves all flat blocks of one value alike, so close flat values are classes."""
+    shares = mask.counts() / np.prod(mask.shape)
+    flat = (
+        mark for mark, solid, share in zip(mask.marks, mask.solid, shares) if solid and share > 0.05
+    )
+    levels = sorted(mark.number for mark in flat if mark.number is not None)
+    if np.any(np.diff(levels) < 16):
+        raise UserError(blurred_beyond_repair(path, levels))
+
+
 class Survey:
     """The marks of many masks."""
 
@@ -135,17 +146,7 @@ class Survey:
         self.one_beside_255 |= {1, 255} <= {mark.number for mark in mask.marks}
         if mask.lossy:
             self.lossy = self.lossy or path
-            levels = sorted(
-                m.number for m, s in zip(mask.marks, mask.solid) if s and m.number is not None
-            )
-            # Ringing moves a flat block by a step or two at most; classes 0, 1, 2 look the same.
-            common = [
-                n
-                for n in levels
-                if mask.counts()[mask.marks.index(Mark(n, (n,) * 3))] > 0.05 * np.prod(mask.shape)
-            ]
-            if any(0 < b - a < 16 for a, b in zip(common, common[1:])):
-                raise UserError(blurred_beyond_repair(path, common))
+            _check_levels_apart(path, mask)
         if len(self.pixels) > 20 * _MOST_MARKS:
             raise UserError(f"{path} and the masks before it have too many colours. Save as PNG.")
 

@@ -11,8 +11,9 @@ import numpy as np
 from mmseg_volo.data.class_table import read_class_table
 from mmseg_volo.data.decoding import decode, upright
 from mmseg_volo.data.image_survey import ImageFacts, ImageSurvey, facts_of
-from mmseg_volo.data.legend import Legend, infer_legend, spell
+from mmseg_volo.data.legend import Legend, infer_legend
 from mmseg_volo.data.mask_survey import Mask, Survey, read_mask
+from mmseg_volo.data.mask_values import spell
 from mmseg_volo.data.pairing import check_same_size, no_image, no_mask, pair_folders
 from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme, count_values
 from mmseg_volo.errors import UserError, listing
@@ -33,7 +34,8 @@ class _Pair:
 
 
 def _find_pairs(sources: dict[str, tuple[Path, Path]]) -> list[_Pair]:
-    pairs, faults, spare = [], [], {}
+    pairs, faults = [], []
+    spare: dict[Path, str] = {}
     for split, (images, masks) in sources.items():
         pairing = pair_folders(images, masks, loosely=True)
         pairs += [_Pair(image, mask, split) for image, mask in pairing.pairs]

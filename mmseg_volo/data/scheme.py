@@ -36,7 +36,8 @@ def count_values(labels: np.ndarray) -> np.ndarray:
     """The 256 counts of a uint8 map. OpenCV counts in float32, which is exact up to 2**24."""
     flat = labels.ravel()
     parts = (flat[None, start : start + 2**24] for start in range(0, len(flat), 2**24))
-    return sum(cv2.calcHist([p], [0], None, [256], [0, 256]).ravel().astype(int) for p in parts)
+    counts = [cv2.calcHist([part], [0], None, [256], [0, 256]).ravel() for part in parts]
+    return np.array(counts, int).sum(0)
 
 
 def only_0_and_255(example: object) -> str:

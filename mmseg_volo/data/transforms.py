@@ -113,7 +113,9 @@ class RandomScaleCrop(BaseTransform):
 
     def _is_varied(self, labels: np.ndarray) -> bool:
         counts = count_values(labels)[:IGNORED]
-        return np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio
+        return bool(
+            np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio
+        )
 
     def _draw_focus(self, labels: np.ndarray) -> list[float]:
         """A pixel's place as fractions of the sides, or nothing for a crop placed anywhere."""
@@ -172,7 +174,7 @@ class RandomScaleCrop(BaseTransform):
 
 @TRANSFORMS.register_module()
 class FastPhotoMetricDistortion(PhotoMetricDistortion):
-    """The stock distortion through look-up tables. Images other than 8-bit colour pass unchanged."""
+    """The stock distortion through look-up tables. It passes over all but 8-bit colour."""
 
     _LEVELS = np.arange(256, dtype=np.uint8)
 

@@ -46,6 +46,8 @@ class WarmupPolyLR(_ParamScheduler):
 class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
     """The stock constructor makes one group per tensor, and so one kernel launch per tensor."""
 
+    optimizer_cfg: dict
+
     def __call__(self, model: nn.Module) -> Any:
         if self.optimizer_cfg["type"] in ("Adam", "AdamW") and "foreach" not in self.optimizer_cfg:
             self.optimizer_cfg = {"fused": True, **self.optimizer_cfg}

@@ -26,20 +26,18 @@ def warn(message: str) -> None:
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if (
-            record.levelno >= logging.WARNING
-            and "FileClient" not in message
-            and "HardDiskBackend" not in message
-        ):
-            tqdm.write(f"Warning: {message}", sys.stderr)
-        elif hasattr(record, _SAID) or "starts afresh" in message or "is adapted from" in message:
+        if hasattr(record, _SAID):
             tqdm.write(message)
             sys.stdout.flush()
+        elif record.levelno >= logging.WARNING and "will be deprecated" not in message:
+            tqdm.write(f"Warning: {message}", sys.stderr)
 
 
 def quieten(logger: logging.Logger) -> None:
     """MMEngine prints a thousand lines before the first step. Keep those for the log file."""
-    kept = [handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)]
+    kept: list[logging.Handler] = [
+        handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)
+    ]
     logger.handlers = [*kept, _Console()] if is_main_process() else kept or [logging.NullHandler()]
 
 

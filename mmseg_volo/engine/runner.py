@@ -141,8 +141,8 @@ class SegRunner(Runner):
             super()._init_model_weights()
         except DownloadError as error:
             raise UserError(
-                f"{error}\nTo train without pretrained weights, pass --from-scratch. To use a copy, "
-                "pass --cfg-options model.backbone.init_cfg.checkpoint=FILE."
+                f"{error}\nTo train without pretrained weights, pass --from-scratch. To use a "
+                "copy, pass --cfg-options model.backbone.init_cfg.checkpoint=FILE."
             ) from error
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
@@ -179,9 +179,8 @@ class SegRunner(Runner):
                 )
             barrier()
             self._training = True
-            self.cfg.update(
-                resume=False, launcher="none"
-            )  # config.py describes the run, not this start
+            # `config.py` describes the run, not this start of it.
+            self.cfg.update(resume=False, launcher="none")
             return super().train()
 
     def test(self) -> dict:

@@ -96,9 +96,9 @@ class GuardedTrainLoop(IterBasedTrainLoop):
         at_once = len(plan.shares(0)[0])
         seen = -(-plan.total // plan.passes) if synced else at_once
         say(
-            f"Effective batch {plan.total} (devices: {plan.ranks} x {self.step.device.type}, images "
-            f"at once on each: {at_once}, accumulated passes: {plan.passes}). BatchNorm sees {seen}. "
-            f"Seed {self.runner.seed}."
+            f"Effective batch {plan.total} (devices: {plan.ranks} x {self.step.device.type}, "
+            f"images at once on each: {at_once}, accumulated passes: {plan.passes}). "
+            f"BatchNorm sees {seen}. Seed {self.runner.seed}."
         )
 
     @contextmanager
@@ -119,7 +119,7 @@ class GuardedTrainLoop(IterBasedTrainLoop):
                 signal.signal(number, handler)
 
     def settle(self, keep: int = 0) -> dict[str, float] | None:
-        """Read the outcomes of all but the last `keep` steps, and return the latest one's losses."""
+        """Read the outcomes of all but the last `keep` steps, and return the latest losses."""
         losses = None
         while len(self._unread) > keep:
             done, files, outcome = self._unread.pop(0)
@@ -130,15 +130,16 @@ class GuardedTrainLoop(IterBasedTrainLoop):
             if not self.faults_in_a_row:
                 continue
             losses, files = None, [f for own in all_gather_object(files) for f in own]
-            fault = f"The loss or a gradient is not finite at iteration {done}, on {listing(files, 16)}."
+            fault = f"The loss or a gradient is not finite at iteration {done}, on these files:"
+            fault += f" {listing(files, 16)}."
             # Float16 overflows as a matter of course while its loss scale settles.
             patience, at_the_end = (3 * _PATIENCE,) * 2 if self.step.scales_loss else (_PATIENCE, 2)
             if self.faults_in_a_row >= (
                 min(at_the_end, done) if done == self.max_iters else patience
             ):
                 raise UserError(
-                    f"{fault} That makes {self.faults_in_a_row} in a row, so the run stops; none of "
-                    "them reached the weights. Check those files, or lower the learning rate."
+                    f"{fault} That makes {self.faults_in_a_row} in a row, so the run stops; none "
+                    "of them reached the weights. Check those files, or lower the learning rate."
                 )
             warn(f"{fault} The step is skipped.")
         return losses

@@ -64,11 +64,15 @@ class ExactIoUMetric(BaseMetric):
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
-            maps = (sample[key]["data"][0].cpu().numpy() for key in ("gt_sem_seg", "pred_sem_seg"))
-            self.add(*maps, sample.get("img_path", ""), sample.get("seg_map_path", "The label"))
+            labels, mask = (
+                sample[key]["data"][0].cpu().numpy() for key in ("gt_sem_seg", "pred_sem_seg")
+            )
+            self.add(
+                labels, mask, sample.get("img_path", ""), sample.get("seg_map_path", "The label")
+            )
 
     def compute_metrics(self, results: list) -> dict:
-        counts = sum(counts for counts, _ in results)
+        counts: Any = sum(counts for counts, _ in results)
         self.confusion = Confusion(self.dataset_meta["classes"], counts) if np.any(counts) else None
         self.worst = _lowest([entry for _, worst in results for entry in worst])
         return self.confusion.metrics() if self.confusion else {}

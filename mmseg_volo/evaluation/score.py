@@ -12,7 +12,7 @@ from mmseg_volo.parallel import all_of
 
 
 def score(predictions: Path, labels: Path, scheme: Scheme) -> Confusion:
-    """Both folders hold files in the data set's own numbering. Spare predictions are passed over."""
+    """Both folders use the data set's own numbering. Spare predictions are passed over."""
     if (predictions / "masks").is_dir() and (predictions / "overlays").is_dir():
         predictions /= "masks"  # as `predict` leaves them
     pairing = pair_up(label_files(labels), images_in(predictions), (labels, predictions))

@@ -10,17 +10,19 @@ import triton.language as tl
 
 @triton.jit
 def _place(height, width, heads, BLOCK):
-    """This program's image, row, columns and head."""
+    """Where this program is at: its image, row, columns and head, then the map's sizes."""
     program = tl.program_id(0).to(tl.int64)
     runs = tl.cdiv(width, BLOCK)
     columns = program % runs * BLOCK + tl.arange(0, BLOCK)
     row = program // runs // heads
-    return row // height, row % height, columns, program // runs % heads
+    return row // height, row % height, columns, program // runs % heads, height, width, heads
 
 
 @triton.jit
-def _pixels(image, y, x, head, height, width, heads):
-    """Each (pixel, head)'s number, and whether it lies in the map."""
+def _neighbour(at, j):
+    """The (pixel, head) number of neighbour `j`, and whether it is in the map. 4 is the centre."""
+    image, y, x, head, height, width, heads = at
+    y, x = y + j // 3 - 1, x + j % 3 - 1
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     return ((image * height + y) * width + x) * heads + head, inside
 
@@ -75,21 +77,20 @@ def _product(a, b, DTYPE):
 
 
 @triton.jit
-def _log_count(y, x, height, width, pooled):
+def _log_count(at, pooled):
+    y, x, height, width = at[1], at[2], at[4], at[5]
     rows = 1 + (y > 0).to(tl.int32) + (y < height - 1).to(tl.int32)
     columns = 1 + (x > 0).to(tl.int32) + (x < width - 1).to(tl.int32)
     return tl.log((rows * columns + pooled).to(tl.float32))[:, None]
 
 
 @triton.jit
-def _neighbour_dots(
-    own, source, image, y, x, head, height, width, heads, outside, UNIT, WIDTH, LANES
-):
+def _neighbour_dots(own, source, at, outside, UNIT, WIDTH, LANES):
     """(BLOCK, 16): `own` times each neighbour in `source`, or `outside` where there is none."""
     place = tl.arange(0, 16)[None, :]
     dots = tl.full((own.shape[0], 16), outside, tl.float32)
     for j in range(9):
-        rows, inside = _pixels(image, y + j // 3 - 1, x + j % 3 - 1, head, height, width, heads)
+        rows, inside = _neighbour(at, j)
         other = _load(source, rows, inside, WIDTH, LANES)
         if UNIT:
             other = other / _length(other)
@@ -98,12 +99,12 @@ def _neighbour_dots(
 
 
 @triton.jit
-def _neighbour_mix(weights, source, image, y, x, head, height, width, heads, UNIT, WIDTH, LANES):
+def _neighbour_mix(weights, source, at, UNIT, WIDTH, LANES):
     """(BLOCK, LANES): the neighbours in `source`, summed with (BLOCK, 16) weights."""
     place = tl.arange(0, 16)[None, :]
     total = tl.zeros((weights.shape[0], LANES), tl.float32)
     for j in range(9):
-        rows, inside = _pixels(image, y + j // 3 - 1, x + j % 3 - 1, head, height, width, heads)
+        rows, inside = _neighbour(at, j)
         other = _load(source, rows, inside, WIDTH, LANES)
         if UNIT:
             other = other / _length(other)
@@ -112,8 +113,10 @@ def _neighbour_mix(weights, source, image, y, x, head, height, width, heads, UNI
 
 
 @triton.jit
-def _bias_tap(index, weight, tap, y, x, key, head, width, entries, key_rows, key_columns, taps):
-    """Where one tap of the (BLOCK, KEYS) position bias lies in `strips`, its weight and its mask."""
+def _bias_tap(tap, key, at, bias):
+    """One tap of the (BLOCK, KEYS) position bias: its places in `strips`, weight and mask."""
+    y, x, head, width = at[1], at[2], at[3], at[5]
+    _, index, weight, entries, key_rows, key_columns, taps = bias
     live = key < key_rows * key_columns
     own = (y * key_rows + key // key_columns) * taps + tap
     strip = (head * entries + tl.load(index + own, live, 0)) * width
@@ -123,14 +126,11 @@ def _bias_tap(index, weight, tap, y, x, key, head, width, entries, key_rows, key
 
 
 @triton.jit
-def _pooled_logits(
-    query, keys, strips, index, weight, y, x, key, head, width, entries, key_rows, key_columns, taps, DTYPE
-):  # fmt: skip
+def _pooled_logits(query, keys, key, at, bias, DTYPE):
+    strips, key_rows, key_columns, taps = bias[0], bias[4], bias[5], bias[6]
     logits = _product(query, tl.trans(keys), DTYPE)
     for tap in range(taps):
-        places, factor, mask = _bias_tap(
-            index, weight, tap, y, x, key, head, width, entries, key_rows, key_columns, taps
-        )
+        places, factor, mask = _bias_tap(tap, key, at, bias)
         logits += factor * tl.load(strips + places, mask, 0.0)
     return tl.where((key < key_rows * key_columns)[None, :], logits, float("-inf"))
 
@@ -144,17 +144,17 @@ def forward_kernel(
     WIDTH: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = value.dtype.element_ty
-    image, y, x, head = _place(height, width, heads, BLOCK)
-    own, live = _pixels(image, y, x, head, height, width, heads)
+    at = _place(height, width, heads, BLOCK)
+    image, head = at[0], at[3]
+    bias = (strips, index, weight, entries, key_rows, key_columns, taps)
+    own, live = _neighbour(at, 4)
     pooled, lane = key_rows * key_columns, tl.arange(0, LANES)
     unit = _load(query, own, live, WIDTH, LANES)
     unit = unit / _length(unit)
-    gain = tl.load(sharpness + head) * _log_count(y, x, height, width, pooled)
+    gain = tl.load(sharpness + head) * _log_count(at, pooled)
     scaled = (unit + _load_head(embedding, head, WIDTH, LANES)) * gain
 
-    local = _neighbour_dots(
-        scaled, key, image, y, x, head, height, width, heads, -1e30, True, WIDTH, LANES
-    )
+    local = _neighbour_dots(scaled, key, at, -1e30, True, WIDTH, LANES)
     local += _load_head(local_bias, head, 9, 16)
     peak = tl.max(local, 1)
     total = tl.sum(tl.exp(local - peak[:, None]), 1)
@@ -163,23 +163,7 @@ def forward_kernel(
         keys = first + tl.arange(0, KEYS)
         rows = (image * pooled + keys) * heads + head
         unit_keys = _load(pooled_key, rows, keys < pooled, WIDTH, LANES)
-        logits = _pooled_logits(
-            scaled,
-            unit_keys,
-            strips,
-            index,
-            weight,
-            y,
-            x,
-            keys,
-            head,
-            width,
-            entries,
-            key_rows,
-            key_columns,
-            taps,
-            DTYPE,
-        )
+        logits = _pooled_logits(scaled, unit_keys, keys, at, bias, DTYPE)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         shrink, weights = tl.exp(peak - new_peak), tl.exp(logits - new_peak[:, None])
         values = _load(pooled_value, rows, keys < pooled, WIDTH, LANES)
@@ -189,9 +173,7 @@ def forward_kernel(
     own_lse = peak + tl.log(total)
     learned = _product(unit, _load(tokens, head * WIDTH + lane, lane < WIDTH, 9, 16), DTYPE)
     local = tl.exp(local - own_lse[:, None]) + learned + _load_head(token_bias, head, 9, 16)
-    near = _neighbour_mix(
-        local, value, image, y, x, head, height, width, heads, False, WIDTH, LANES
-    )
+    near = _neighbour_mix(local, value, at, False, WIDTH, LANES)
     _store(out, own, live, mixed / total[:, None] + near, WIDTH, LANES)
     tl.store(lse + own, own_lse, live)
 
@@ -209,29 +191,26 @@ def query_grad_kernel(
 ):  # fmt: skip
     """All gradients but those of `key` and `value`, for which it leaves its last three tensors."""
     DTYPE: tl.constexpr = value.dtype.element_ty
-    image, y, x, head = _place(height, width, heads, BLOCK)
-    own, live = _pixels(image, y, x, head, height, width, heads)
+    at = _place(height, width, heads, BLOCK)
+    image, head = at[0], at[3]
+    bias = (strips, index, weight, entries, key_rows, key_columns, taps)
+    own, live = _neighbour(at, 4)
     pooled, lane = key_rows * key_columns, tl.arange(0, LANES)
     raw = _load(query, own, live, WIDTH, LANES)
-    unit, log_count = raw / _length(raw), _log_count(y, x, height, width, pooled)
+    unit, log_count = raw / _length(raw), _log_count(at, pooled)
     shifted = unit + _load_head(embedding, head, WIDTH, LANES)
     gain = tl.load(sharpness + head) * log_count
     scaled, upstream = shifted * gain, _load(grad, own, live, WIDTH, LANES)
     own_lse = tl.load(lse + own, live, 1e30)[:, None]  # so that pixels past the row weigh nothing
 
-    local = _neighbour_dots(
-        scaled, key, image, y, x, head, height, width, heads, -1e30, True, WIDTH, LANES
-    )
+    local = _neighbour_dots(scaled, key, at, -1e30, True, WIDTH, LANES)
     local = tl.exp(local + _load_head(local_bias, head, 9, 16) - own_lse)
     own_tokens = _load(tokens, head * WIDTH + lane, lane < WIDTH, 9, 16)
     learned = _product(unit, own_tokens, DTYPE) + _load_head(token_bias, head, 9, 16)
-    dots = _neighbour_dots(
-        upstream, value, image, y, x, head, height, width, heads, 0.0, False, WIDTH, LANES
-    )
+    dots = _neighbour_dots(upstream, value, at, 0.0, False, WIDTH, LANES)
     # Softmax's backward subtracts grad . (what the softmax mixed), which excludes the learned part.
-    mean = (tl.sum(upstream * _load(out, own, live, WIDTH, LANES), 1) - tl.sum(learned * dots, 1))[
-        :, None
-    ]
+    mixed = tl.sum(upstream * _load(out, own, live, WIDTH, LANES), 1)
+    mean = (mixed - tl.sum(learned * dots, 1))[:, None]
     local_grad = local * (dots - mean)
     _store(scaled_query, own, live, scaled, WIDTH, LANES)
     _store(local_weights, own, live, local + learned, 9, 16)
@@ -242,31 +221,13 @@ def query_grad_kernel(
         tokens_grad, head * WIDTH + lane, lane < WIDTH, _product(tl.trans(unit), dots, DTYPE), 9, 16
     )
     unit_grad = _product(dots, tl.trans(own_tokens), DTYPE)
-    scaled_grad = _neighbour_mix(
-        local_grad, key, image, y, x, head, height, width, heads, True, WIDTH, LANES
-    )
+    scaled_grad = _neighbour_mix(local_grad, key, at, True, WIDTH, LANES)
 
     for first in range(0, pooled, KEYS):
         keys = first + tl.arange(0, KEYS)
         rows, real = (image * pooled + keys) * heads + head, keys < pooled
         unit_keys = _load(pooled_key, rows, real, WIDTH, LANES)
-        logits = _pooled_logits(
-            scaled,
-            unit_keys,
-            strips,
-            index,
-            weight,
-            y,
-            x,
-            keys,
-            head,
-            width,
-            entries,
-            key_rows,
-            key_columns,
-            taps,
-            DTYPE,
-        )
+        logits = _pooled_logits(scaled, unit_keys, keys, at, bias, DTYPE)
         weights, values = tl.exp(logits - own_lse), _load(pooled_value, rows, real, WIDTH, LANES)
         logits_grad = weights * (_product(upstream, tl.trans(values), DTYPE) - mean)
         scaled_grad += _product(logits_grad, unit_keys, DTYPE)
@@ -287,9 +248,7 @@ def query_grad_kernel(
             LANES,
         )
         for tap in range(taps):
-            places, factor, mask = _bias_tap(
-                index, weight, tap, y, x, keys, head, width, entries, key_rows, key_columns, taps
-            )
+            places, factor, mask = _bias_tap(tap, keys, at, bias)
             tl.atomic_add(strips_grad + places, logits_grad * factor, mask, sem="relaxed")
 
     along = tl.sum(tl.sum(scaled_grad * shifted * log_count, 1), 0)
@@ -305,15 +264,15 @@ def key_value_grad_kernel(
     WIDTH: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each pixel gathers from its neighbour `j`, to whom it is neighbour `8 - j`."""
-    image, y, x, head = _place(height, width, heads, BLOCK)
+    at = _place(height, width, heads, BLOCK)
     to_key, to_value = tl.zeros((BLOCK, LANES), tl.float32), tl.zeros((BLOCK, LANES), tl.float32)
     for j in range(9):
-        rows, inside = _pixels(image, y + j // 3 - 1, x + j % 3 - 1, head, height, width, heads)
+        rows, inside = _neighbour(at, j)
         logit_grad = tl.load(local_logits_grad + rows * 9 + 8 - j, inside, 0.0)[:, None]
         local_weight = tl.load(local_weights + rows * 9 + 8 - j, inside, 0.0)[:, None]
         to_key += logit_grad * _load(scaled_query, rows, inside, WIDTH, LANES)
         to_value += local_weight * _load(grad, rows, inside, WIDTH, LANES)
-    own, live = _pixels(image, y, x, head, height, width, heads)
+    own, live = _neighbour(at, 4)
     _store(
         key_grad,
         own,

@@ -223,5 +223,5 @@ def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # Chunks beat the fused operator once one head fills a chunk, and so runs through oneDNN.
     if eager_on_cpu(query) and query.shape[1] > 362:
         return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
-    by_head = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*by_head).transpose(1, 2)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)

@@ -19,7 +19,7 @@ def exporting() -> bool:
 
 
 def uses_triton(x: Tensor) -> bool:
-    """What `MMSEG_VOLO_BACKEND` asks for. The kernels have not run on a GPU, so `auto` is `torch`."""
+    """What `MMSEG_VOLO_BACKEND` asks for. Kernels unproven on a GPU are never `auto`."""
     choice = os.environ.get("MMSEG_VOLO_BACKEND") or "auto"
     if choice not in ("auto", "torch", "triton"):
         raise UserError(f"MMSEG_VOLO_BACKEND={choice} must be auto, torch or triton.")

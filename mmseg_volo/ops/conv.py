@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import exporting, needs_grad, eager_on_cpu
+from mmseg_volo.ops.backend import eager_on_cpu, exporting, needs_grad
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.memory import PIECE
 from mmseg_volo.ops.recompute import cheap

@@ -17,22 +17,9 @@ _BLOCK, _CLASSES = 32, 32
 
 
 @triton.jit
-def _upsampled(
-    logits,
-    rows,
-    row_weights,
-    columns,
-    column_weights,
-    image,
-    y,
-    x,
-    kind,
-    live,
-    height,
-    width,
-    classes,
-):
+def _upsampled(source, image, y, x, kind, live):
     """(BLOCK, CLASSES) logits of the full-size pixels (y, x), from two taps on each axis."""
+    logits, rows, row_weights, columns, column_weights, height, width, classes = source
     total = tl.zeros((x.shape[0], kind.shape[0]), tl.float32)
     mask = live[:, None] & (kind < classes)[None, :]
     for corner in tl.static_range(4):
@@ -61,26 +48,13 @@ def loss_kernel(
         pixel % full_width,
     )
     live = image < images
+    source = (logits, rows, row_weights, columns, column_weights, height, width, classes)
     label = tl.load(labels + pixel, live, -1)
     peak, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     chosen = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, classes, CLASSES):
         kind = first + tl.arange(0, CLASSES)
-        part = _upsampled(
-            logits,
-            rows,
-            row_weights,
-            columns,
-            column_weights,
-            image,
-            y,
-            x,
-            kind,
-            live,
-            height,
-            width,
-            classes,
-        )
+        part = _upsampled(source, image, y, x, kind, live)
         new_peak = tl.maximum(peak, tl.max(part, 1))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(part - new_peak[:, None]), 1)
         chosen += tl.sum(tl.where(kind[None, :] == label[:, None], part, 0.0), 1)
@@ -104,6 +78,7 @@ def grad_kernel(
     kind = program % runs * CLASSES + tl.arange(0, CLASSES)
     image, row, column = cell // width // height, cell // width % height, cell % width
     live = image < images
+    source = (logits, rows, row_weights, columns, column_weights, height, width, classes)
     total = tl.zeros((BLOCK, CLASSES), tl.float32)
     for tap in range(row_taps * column_taps):
         down, across = row * row_taps + tap // column_taps, column * column_taps + tap % column_taps
@@ -111,21 +86,7 @@ def grad_kernel(
         pixel = (image * full_height + y) * full_width + x
         share = tl.load(row_shares + down) * tl.load(column_shares + across)
         share *= tl.load(weights + pixel, live, 0.0)
-        part = _upsampled(
-            logits,
-            rows,
-            row_weights,
-            columns,
-            column_weights,
-            image,
-            y,
-            x,
-            kind,
-            live,
-            height,
-            width,
-            classes,
-        )
+        part = _upsampled(source, image, y, x, kind, live)
         softmax = tl.exp(part - tl.load(lse + pixel, live, 0.0)[:, None])
         is_label = kind[None, :] == tl.load(labels + pixel, live, -1)[:, None]
         total += share[:, None] * (softmax - is_label.to(tl.float32))

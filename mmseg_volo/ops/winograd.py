@@ -61,7 +61,7 @@ def _transforms(images: int, above: int, rows: int, below: int, width: int) -> _
 
 
 def _bands(x: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor, _Transforms]]:
-    """For each run of images and rows: where it is, its (tiles, 36, C) inputs, and its transforms."""
+    """For each run of images and rows: its place, (tiles, 36, C) inputs and transforms."""
     batch, height, width, channels = x.shape
     down, across = -(-height // 4), -(-width // 4)
     images = max(_TILES_PER_BAND // (down * across), 1)

@@ -73,9 +73,8 @@ def test_drop_path_rates_and_norm_epsilons():
     assert rates(VOLO("d1", drop_path_rate=0.17)) == pytest.approx(
         [0] * 4 + [i / 100 for i in range(4, 18)]
     )
-    assert rates(model := TransNeXt("pico", drop_path_rate=0.4)) == pytest.approx(
-        [0, 0.1, 0.2, 0.3, 0.4]
-    )
+    model = TransNeXt("pico", drop_path_rate=0.4)
+    assert rates(model) == pytest.approx([0, 0.1, 0.2, 0.3, 0.4])
     for name, norm in model.named_modules():
         if isinstance(norm, nn.LayerNorm):
             assert norm.eps == (1e-5 if name.endswith(".norm") else 1e-6)

@@ -58,7 +58,8 @@ def command(shapes, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(command, tmp_path_factory, on_the_cpu):
-    assert run(*command(folder := tmp_path_factory.mktemp("unbroken"))) == 0
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert run(*command(folder)) == 0
     return folder
 
 
