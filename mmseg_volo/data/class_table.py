@@ -35,6 +35,7 @@ _COLOUR_COLUMNS = (
     "colorcode",
 )
 _HEX = re.compile(r"#([0-9a-f]{6})(?:[0-9a-f]{2})?\b", re.IGNORECASE)
+_NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _BETWEEN = r"""[\s,;:|=()\[\]"']"""
 # How many numbers stand before and after the name; seven is ITK-SNAP's.
 _LAYOUTS = ((7, 0), (4, 0), (1, 3), (3, 1), (0, 4), (3, 0), (0, 3), (1, 0), (0, 1), (0, 0))
@@ -52,16 +53,15 @@ def parse_colour(text: object) -> Colour | None:
     text = str(text).strip()
     if match := _HEX.fullmatch("#" + text.removeprefix("#")):
         return tuple(bytes.fromhex(match[1]))
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", text)
-    if len(numbers) in (3, 4) and all(re.fullmatch(r"\d{1,3}(\.0+)?", n) for n in numbers[:3]):
-        colour = tuple(int(float(number)) for number in numbers[:3])
-        return colour if max(colour) < 256 else None
-    return None
+    numbers = [_whole(number) for number in re.findall(_NUMBER, text)]
+    colour = tuple(number for number in numbers[:3] if number is not None and 0 <= number < 256)
+    return colour if len(colour) == 3 and len(numbers) <= 4 else None
 
 
 def _whole(text: object) -> int | None:
-    match = re.fullmatch(r"(-?\d{1,10})(\.0*)?", str(text).strip())
-    return int(match[1]) if match else None
+    """Spreadsheets write 200 as 200.0 or 2.0E+02, too."""
+    match = re.fullmatch(_NUMBER, str(text).strip())
+    return int(float(match[0])) if match and float(match[0]).is_integer() else None
 
 
 def _key(title: object) -> str:
@@ -161,7 +161,7 @@ def _row_pattern(before: int, after: int) -> str:
 
 
 def _unquoted(name: str) -> str:
-    name = name.strip(" \t,;:|")
+    name = name.strip(" \t,;:|").partition("\t")[0]  # further columns are remarks
     quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "\"'"
     return name[1:-1].replace('""', '"') if quoted else name
 
@@ -180,6 +180,10 @@ def _from_lines(lines: list[str]) -> list[Entry]:
             continue
         names = [_unquoted(match["name"]) for match in found]
         numbers = [[int(n) for i, n in enumerate(m.groups()) if i != before] for m in found]
+        if stray := [
+            row for row, name in zip(lines, names) if re.fullmatch(r"\d+([\s,;]+\d+)+", name)
+        ]:
+            raise ValueError(f"the row {stray[0]!r} has numbers where its name should be")
         if len(set(names)) == len(names) or not before + after:  # "zone 1" and "zone 2" are names
             return _with_numbers(names, numbers, value_last=(before, after) == (3, 1))
     raise AssertionError("the last layout fits any row")
@@ -196,7 +200,7 @@ def _parse(text: str, suffix: str) -> list[Entry]:
         for line in lines
         if line.strip(' \t,;|"-\x1a')
         and (not line.startswith("#") or _HEX.match(line))
-        and not re.fullmatch(r"sep=.", line)  # Excel's note on its delimiter
+        and not re.fullmatch(r"sep=.|```\w*", line)  # Excel's note on its delimiter; Markdown
     ]
     if long := next((line for line in lines if len(line) > 4000), None):
         raise ValueError(f"the line starting {long[:30]!r} is over 4,000 characters long")
@@ -206,6 +210,10 @@ def _parse(text: str, suffix: str) -> list[Entry]:
         ):
             return entries
     return _from_lines(lines) if lines else []
+
+
+def _tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).replace("\0", "").split())
 
 
 def read_class_table(path: Path) -> list[Entry]:
@@ -220,7 +228,7 @@ def read_class_table(path: Path) -> list[Entry]:
     except (ValueError, yaml.YAMLError, csv.Error, RecursionError) as error:
         raise UserError(f"Cannot read the class table {path}: {error}.") from error
     entries = [
-        Entry(unicodedata.normalize("NFC", entry.name.strip()), entry.value, entry.colour)
+        Entry(_tidy(entry.name), entry.value, entry.colour)
         for entry in entries
         if entry.name != "__ignore__"  # labelme's first line, which takes no number
     ]

@@ -58,7 +58,7 @@ def _aggregate_backward(
     first = (*inputs, out, lse, grad, query_grad, *summed, *handed_on, *sizes)
     _launch(kernels.query_grad_kernel, query, *first, KEYS=16, num_warps=8)
     second = (key, grad, *handed_on, key_grad, value_grad, *sizes[:3])
-    _launch(kernels.key_value_grad_kernel, query, *second)
+    _launch(kernels.key_value_grad_kernel, query, *second, num_warps=8)
     return grads
 
 

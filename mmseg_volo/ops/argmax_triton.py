@@ -40,7 +40,15 @@ def argmax(logits: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     out = _mask_like(logits, index, weight)
     with torch.cuda.device_of(logits):
         argmax_kernel[(triton.cdiv(out.numel(), _BLOCK),)](
-            logits.contiguous(), index, weight, out, *logits.shape, *index.shape, _BLOCK, _CLASSES
+            logits.contiguous(),
+            index,
+            weight,
+            out,
+            *logits.shape,
+            *index.shape,
+            _BLOCK,
+            _CLASSES,
+            num_warps=8,
         )
     return out
 

@@ -122,7 +122,16 @@ def cross_entropy(
     )
     with torch.cuda.device_of(logits):
         loss_kernel[(programs,)](
-            *inputs, *taps, lse, losses, hits, *logits.shape, *labels.shape[1:], _BLOCK, _CLASSES
+            *inputs,
+            *taps,
+            lse,
+            losses,
+            hits,
+            *logits.shape,
+            *labels.shape[1:],
+            _BLOCK,
+            _CLASSES,
+            num_warps=8,
         )
     return losses.sum(), hits.sum(), lse
 
@@ -147,7 +156,7 @@ def _cross_entropy_backward(
     sizes = (users[0].shape[1], users[2].shape[1], *logits.shape, *labels.shape[1:])
     with torch.cuda.device_of(logits):
         grad_kernel[(programs,)](
-            *inputs, *taps, lse, upstream, grad, *users, *sizes, _BLOCK, _CLASSES
+            *inputs, *taps, lse, upstream, grad, *users, *sizes, _BLOCK, _CLASSES, num_warps=8
         )
     return grad
 

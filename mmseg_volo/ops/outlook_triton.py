@@ -101,7 +101,14 @@ def _launch(kernel: Any, items: int, like: Tensor, *tensors: Tensor, **flags: bo
     lanes = triton.next_power_of_2(width)
     with torch.cuda.device_of(like):
         kernel[(triton.cdiv(items, _BLOCK) * sizes[3],)](
-            *tensors, *sizes, width**-0.5, WIDTH=width, LANES=lanes, BLOCK=_BLOCK, **flags
+            *tensors,
+            *sizes,
+            width**-0.5,
+            WIDTH=width,
+            LANES=lanes,
+            BLOCK=_BLOCK,
+            num_warps=8,
+            **flags,
         )
 
 

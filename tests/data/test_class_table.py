@@ -38,6 +38,8 @@ def read(tmp_path, text, name="classes.txt", encoding="utf-8"):
         (json.dumps(dict(id2label=dict(zip(VALUES, NAMES)))), "value"),
         (rows("{r} {g} {b}\t\t{n}"), "colour"),
         (rows("{n},{r},{g},{b}"), "colour"),
+        (rows("{r} {g} {b}\t{n}\ta remark").replace("crop ", "crop\xa0"), "colour"),
+        ("name,r,g,b\n" + rows("{n},{r:.2E},{g}.0,{b}"), "colour"),
         (rows("{n},{r},{g},{b},255"), "colour"),
         (rows("{n}: ({r}, {g}, {b})"), "colour"),
         (rows("{hex} {n}"), "colour"),
@@ -73,6 +75,7 @@ def test_yaml_utf_16_and_numbered_names(tmp_path):
     [
         ("", "no classes"),
         ("a\nb\na", "'a' twice"),
+        ("r,g,b\n0,0,0\n1,2,3", "0,0,0"),
         ("a,1,2,3\nb,4,5,6\nc,7", "c,7"),
         ("a,1,2,300\nb,0,0,0", "300"),
         ("é\nb", "UTF-8"),

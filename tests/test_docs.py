@@ -1,0 +1,57 @@
+"""The manual's Python examples run."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.running import ROOT, run
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "code", examples("plugin.md"), ids=["pytorch", "stock config", "stock backbone"]
+)
+def test_plugin_examples(code):
+    assert "assert" in code
+    exec(code, {})
+
+
+def test_the_predictor_example(trained, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained, "run")
+    shutil.copy(
+        shutil.copytree(shapes / "images/val", tmp_path / "folder") / "012.png", "photo.jpg"
+    )
+    exec(examples("deployment.md")[0], names := {})
+    assert (names["mask"].shape, names["done"], names["faults"]) == ((128, 128), 3, [])
+
+
+def test_a_stock_config_trains_and_tests(shapes, tmp_path):
+    import mmseg
+
+    stock = (
+        f"{mmseg.__path__[0]}/.mim/configs/segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py"
+    )
+    small = (
+        "train_pipeline.2.scale=(256,64)",
+        "train_pipeline.3.crop_size=(64,64)",
+        "model.data_preprocessor.size=(64,64)",
+    )
+    options = ("test_pipeline.1.scale=(256,64)", *small)
+    words = (
+        "--data-root",
+        shapes,
+        "--work-dir",
+        tmp_path,
+        "--from-scratch",
+        "--iters",
+        2,
+        "--cfg-options",
+        *options,
+    )
+    assert run("train", stock, *words) == 0
+    assert run("test", tmp_path / "config.py", tmp_path) == 0
