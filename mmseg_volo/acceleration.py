@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.fx.experimental import _config as shapes_config
 
 from mmseg_volo.backbones.base import Block
 from mmseg_volo.errors import UserError
@@ -27,5 +28,10 @@ def compile_blocks(model: nn.Module, **options: object) -> None:
     blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
     # One graph for each stage, mode and batch of one or more: past the default limit of eight.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # Or a square first image would make a graph for square images only.
+    shapes_config.use_duck_shape = False
+    if blocks and not options.keys() & {"backend", "mode", "options"}:
+        # The maps are channels-last already, and this pass fails on symbolic strides.
+        options["options"] = dict(layout_optimization=False)
     for part in blocks or [model.get_submodule("backbone")]:
         part.compile(**{"dynamic": True, **options})

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
 
 from mmseg_volo.catalogue import config_path
@@ -30,6 +31,7 @@ _OPTIONAL_KEYS = (
     *("find_unused_parameters", "launcher", "load_from", "log_level", "log_processor"),
     *("model_wrapper_cfg", "randomness", "resume", "sync_bn", "tta", "visualizer", "work_dir"),
 )
+_WINDOW_KEYS = ("mode", "crop_size", "stride")
 _TEST_SPLITS = {"ADE20KFolders": "images/testing", "CityscapesFolders": "leftImg8bit/test"}
 
 
@@ -60,7 +62,9 @@ def _fit_model(cfg: Config, scheme: Scheme) -> None:
     ):
         head.num_classes = len(scheme.classes)
     images = scheme.image_format
-    if images != ImageFormat() or cfg.model.backbone.get("in_channels", 3) != 3:
+    # Photos keep the config's own scaling, unless that was fitted to other images.
+    if images != ImageFormat() or "scaled_for" in cfg:
+        cfg.scaled_for = str(images)
         cfg.model.backbone.in_channels = images.bands
         cfg.model.data_preprocessor.update(mean=list(images.mean), std=list(images.std))
 
@@ -83,21 +87,17 @@ def _rescale(cfg: Config, iters: int) -> None:
         raise UserError(f"--iters {iters} must be 1 or more.")
     factor = iters / cfg.train_cfg.max_iters
 
-    def scale(holder: dict, *keys: str) -> None:
+    def scale(holder: dict, *keys: str, least: int = 1) -> None:
         for key in holder.keys() & set(keys):
-            holder[key] = max(round(holder[key] * factor), 1) if holder[key] > 0 else holder[key]
+            if holder[key] > 0:
+                holder[key] = max(round(holder[key] * factor), min(least, holder[key]))
 
-    scale(cfg.train_cfg, "max_iters", "val_interval", "val_begin")
     hooks = cfg.get("default_hooks", {})
-    scale(hooks.get("checkpoint") or {}, "interval")
-    if factor < 1:
-        # A trial run should not spend its time validating and saving.
-        cfg.train_cfg.val_interval = max(cfg.train_cfg.get("val_interval", 0), min(iters, 10))
-        for name, least in ("checkpoint", min(iters, 5)), ("logger", 1):
-            if name == "logger" and hooks.get(name):
-                hooks[name].interval = min(hooks[name].get("interval", 10), max(iters // 10, least))
-            elif hooks.get(name) and hooks[name].get("interval", 0) > 0:
-                hooks[name].interval = max(hooks[name].interval, least)
+    scale(cfg.train_cfg, "max_iters", "val_begin")
+    # A trial run should not spend its time validating and saving.
+    scale(cfg.train_cfg, "val_interval", least=10)
+    scale(hooks.get("checkpoint") or {}, "interval", least=5)
+    scale(hooks.get("logger") or {}, "interval", least=max(iters // 20, 1))
     schedulers = cfg.get("param_scheduler") or []
     for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
         scale(scheduler, "begin", "end", "warmup", "T_max", "step_size")
@@ -118,6 +118,8 @@ def _apply_options(cfg: Config, options: Mapping[str, Any]) -> None:
                 else "Give its whole path, as in `train_cfg.batch_size`."
             )
             raise UserError(f"--cfg-options {key}: the config has no {first}. {hint}")
+        if key.startswith("model.test_cfg.") and key.split(".")[2] not in _WINDOW_KEYS:
+            raise UserError(f"--cfg-options {key}: test_cfg takes {', '.join(_WINDOW_KEYS)}.")
     # The loaders hold copies of `train_pipeline` and `test_pipeline`, which must follow them.
     for name in "train_pipeline", "test_pipeline":
         changes = {key: value for key, value in options.items() if key.split(".")[0] == name}
@@ -127,6 +129,15 @@ def _apply_options(cfg: Config, options: Mapping[str, Any]) -> None:
             if split in followers:
                 dataset.pipeline = deepcopy(cfg[name])
     cfg.merge_from_dict(dict(options))
+
+
+def _pad_to_the_crop(cfg: Config, pipeline: list[dict]) -> None:
+    """Crops of small images are padded to the preprocessor's size, so it must hold a whole one."""
+    preprocessor = cfg.model.get("data_preprocessor") or {}
+    for step in pipeline:
+        if "crop_size" in step and preprocessor.get("size"):
+            sizes = np.broadcast_to(preprocessor["size"], 2), step["crop_size"]
+            preprocessor["size"] = tuple(np.maximum(*sizes).tolist())
 
 
 def with_views(pipeline: list[dict], ratios: list[float]) -> list[dict]:
@@ -195,6 +206,8 @@ def load_config(
         for split, dataset in datasets_in(cfg):
             if dataset.get("data_root"):
                 dataset.data_root = str(Path(str(dataset.data_root)).expanduser().absolute())
+            if split == "train":
+                _pad_to_the_crop(cfg, dataset.get("pipeline", []))
             if tta and split == "test":
                 dataset.pipeline = with_views(dataset.pipeline, cfg.tta.ratios)
     return cfg

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmseg_volo.data.decoding import Decoded
 from mmseg_volo.data.images import GAP
 from mmseg_volo.data.scheme import Scheme
 from mmseg_volo.errors import UserError
@@ -31,9 +32,9 @@ class _Window(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         model, preprocessor = self.model, self.model.data_preprocessor
-        if self.image_format.dtype == "float32":
+        if self.image_format.dtype != "uint8":
             filler = image.new_tensor(self.image_format.mean)[:, None, None]
-            image = image.where(image.abs() < GAP, filler)
+            image = image.where((image.abs() < GAP) & (image != Decoded.no_data), filler)
         if image.shape[1] == 3 and not preprocessor.channel_conversion:
             image = image.flip(1)  # this model was fed BGR
         if hasattr(preprocessor, "mean"):
@@ -59,7 +60,7 @@ def _window_size(cfg: Any, size: Sequence[int] | None) -> tuple[int, ...]:
 def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tuple[tuple, float]:
     """Write `out`. Returns the input's shape, and ONNX Runtime's relative distance from PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise UserError("Export needs the ONNX packages: pip install 'mmseg_volo[onnx]'.")
+        raise UserError("Export needs the ONNX packages: pip install onnx onnxruntime onnxscript")
     import onnxruntime
 
     if out.is_dir() or out.resolve() in (

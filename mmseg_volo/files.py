@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from mmseg_volo.errors import UserError
 
+PREDICTED = "predicted by mmseg_volo"  # a comment in each mask and overlay
 IMAGE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
     *(".jp2", ".avif", ".pgm", ".ppm", ".pbm", ".pnm", ".tga"),
@@ -107,6 +108,14 @@ def new_folder(path: Path) -> Iterator[Path]:
             partial.replace(path.resolve())
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_replaceable(path: Path) -> None:
+    """Predictions replace earlier predictions, and never a user's own image or labels."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if PREDICTED.encode() not in file.read(2048):
+                raise UserError(f"{path} exists and is no prediction of ours. Write elsewhere.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.dataset import Compose
+from PIL import Image, ImageOps
 
 from mmseg_volo.acceleration import autocast
 from mmseg_volo.config import datasets_in
 from mmseg_volo.data.images import read_image, viewable
 from mmseg_volo.errors import UserError, blaming_config
 from mmseg_volo.evaluation.pictures import write_overlay
-from mmseg_volo.files import distinct_stems, image_files, is_image_name
+from mmseg_volo.files import check_replaceable, distinct_stems, image_files, is_image_name
 from mmseg_volo.parallel import progress
 from mmseg_volo.segmentor import segment
 from mmseg_volo.trained import Trained
@@ -66,6 +67,8 @@ class Predictor:
     ) -> None:
         trained = Trained.read(config, checkpoint, tta=tta, options=options)
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            raise UserError(f"device={device!r}, but PyTorch finds no GPU. Use 'cpu'.")
         self.model = trained.model(self.device)
         self._scheme, self._amp = trained.scheme(), amp
         self.classes: tuple[str, ...] = self._scheme.classes
@@ -79,13 +82,20 @@ class Predictor:
         with autocast(self._amp, self.device):
             return segment(self.model, item).cpu().numpy()
 
-    def __call__(self, image: str | Path | np.ndarray) -> np.ndarray:
+    def __call__(self, image: str | Path | np.ndarray | Image.Image) -> np.ndarray:
         """(H, W) uint8 indices into `classes`. An array is (H, W) or (H, W, bands), RGB."""
+        if isinstance(image, Image.Image):
+            image = ImageOps.exif_transpose(image)
+            image = np.asarray(image if image.mode[0] in "IF" else image.convert("RGB"))
+        if not isinstance(image, str | os.PathLike | np.ndarray):
+            raise UserError(
+                f"Give a path, a NumPy array or a PIL image, not a {type(image).__name__}."
+            )
         source = image if isinstance(image, np.ndarray) else Path(image)
         return self._segment(read_image(source, self._scheme.image_format))
 
     def _save(self, out: Path, name: str, image: np.ndarray, mask: np.ndarray) -> None:
-        self._scheme.write_mask(out / "masks" / f"{name}.png", mask)
+        self._scheme.write_mask(out / "masks" / f"{name}.png", mask, predicted=True)
         rgb = viewable(image, self._scheme.image_format)
         write_overlay(out / "overlays" / f"{name}.jpg", rgb, mask, self._scheme)
 
@@ -98,10 +108,14 @@ class Predictor:
             How many images were done, and a message for each input that was not.
         """
         files, faults = _expand([inputs] if isinstance(inputs, str | Path) else inputs, Path(out))
+        names = distinct_stems(files)
+        for name in names:
+            check_replaceable(Path(out, "masks", f"{name}.png"))
+            check_replaceable(Path(out, "overlays", f"{name}.jpg"))
         done, saving = 0, Future[None]()
         saving.set_result(None)
         with ThreadPoolExecutor(1) as writer:  # one image is encoded while the next is computed
-            for path, name in progress(zip(files, distinct_stems(files)), "predicting", len(files)):
+            for path, name in progress(zip(files, names), "predicting", len(files)):
                 try:
                     image = read_image(path, self._scheme.image_format)
                     mask = self._segment(image)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine.registry import MODELS
@@ -63,11 +64,14 @@ class FusedEncoderDecoder(EncoderDecoder):
         if cfg["mode"] != "slide":
             raise UserError(f"test_cfg.mode is {cfg['mode']!r}; it must be 'slide' or 'whole'.")
         windows = []
-        for length, crop, stride in zip(size, cfg["crop_size"], cfg["stride"]):
+        crops, strides = (
+            np.broadcast_to(cfg.get(key, 0), 2).tolist() for key in ("crop_size", "stride")
+        )
+        for length, crop, stride in zip(size, crops, strides):
             if not 0 < stride <= crop:
                 raise UserError(
-                    f"test_cfg.stride={cfg['stride']} would leave gaps between windows of "
-                    f"crop_size={cfg['crop_size']}. Use a stride from 1 to the crop size."
+                    f"test_cfg.stride={strides} would leave gaps between windows of "
+                    f"crop_size={crops}. Use a stride from 1 to the crop size."
                 )
             last = max(length - crop, 0)
             windows.append((min(crop, length), [*range(0, last, stride), last]))

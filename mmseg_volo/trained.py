@@ -1,5 +1,6 @@
 """A config and a checkpoint, read together."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ class Trained:
     @classmethod
     def read(cls, config: str | Path, checkpoint: str | Path, **settings: Any) -> "Trained":
         """`settings` are those of `load_config`. Classes and scaling come from the checkpoint."""
+        if str(checkpoint).endswith(".py"):
+            raise UserError(f"{checkpoint} is no checkpoint. The config comes first, then that.")
         source = find_checkpoint(checkpoint)
         content = read_checkpoint(source)
         meta = (
@@ -44,7 +47,8 @@ class Trained:
 
     def model(self, device: str | torch.device) -> Any:
         init_default_scope(self.cfg.get("default_scope", "mmseg"))
-        with blaming_config("the config's model"):
+        with blaming_config("the config's model"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="mmseg[.]")  # about its own defaults
             model = revert_sync_batchnorm(MODELS.build(self.cfg.model))
         load_weights(model, self.tensors, self.source)
         if model.num_classes != len(self.scheme().classes):

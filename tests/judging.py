@@ -10,7 +10,12 @@ def distance(got, want):
 def results(function, inputs):
     out = function(*inputs)
     upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-    return [out, *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], upstream)]
+    return [
+        out,
+        *torch.autograd.grad(
+            out, [x for x in inputs if getattr(x, "requires_grad", False)], upstream
+        ),
+    ]
 
 
 def assert_same(ours, judge, inputs, tolerance=2e-5):

@@ -1,5 +1,6 @@
 """Whole models against stock MMSegmentation over timm's VOLO and the plain TransNeXt."""
 
+import shutil
 from copy import deepcopy
 
 import pytest
@@ -10,7 +11,8 @@ from mmseg.structures import SegDataSample
 from benchmarks.baseline import build
 from mmseg_volo import UserError
 from mmseg_volo.acceleration import compile_blocks
-from tests.judging import distance
+from mmseg_volo.ops.position_bias import bias_axis
+from tests.judging import distance, results
 
 PAIRS = [f"{b}_{h}_ade20k" for b in ("volo", "transnext") for h in ("upernet", "segformer")]
 
@@ -153,7 +155,7 @@ def test_blocks_compile_whole_and_once_for_all_sizes(name):
     eager = build(name)
     compiled = deepcopy(eager)
     compile_blocks(compiled, backend="aot_eager", fullgraph=True)
-    first, *others = (torch.randn(2, 3, *size) for size in ((176, 208), (130, 224), (240, 161)))
+    first, *others = (torch.randn(2, 3, *size) for size in ((192, 192), (130, 224), (240, 161)))
     with torch.no_grad():
         compiled.eval()(first)
         with torch.compiler.set_stance("fail_on_recompile"):
@@ -164,3 +166,16 @@ def test_blocks_compile_whole_and_once_for_all_sizes(name):
         distance(*(torch.cat([grad.flatten() for grad in grads.values()]) for grads in (got, want)))
         < 2e-2
     )
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the compiler needs g++ on CPUs")
+def test_a_block_goes_through_the_real_compiler():
+    torch._dynamo.reset()
+    eager = build("demo").backbone.block1[0]
+    compile_blocks(compiled := deepcopy(eager), fullgraph=True)
+    x = torch.randn(2, 17, 26, 24, requires_grad=True)
+    with torch.no_grad():
+        bias = eager.attn.position_bias(*(bias_axis(side, 32, 8, 32, x) for side in (17, 26)))
+    both_results = (results(block, [x, None, *bias]) for block in (compiled, eager))
+    for got, want in zip(*both_results):
+        assert distance(got, want) < 1e-4

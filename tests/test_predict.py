@@ -16,6 +16,7 @@ from mmseg_volo.config import load_config
 from mmseg_volo.data.demo import draw_scene
 from mmseg_volo.logit_field import mean_probabilities
 from mmseg_volo.segmentor import view_fields
+from mmseg_volo.trained import Trained
 from tests.running import finish, metrics, refusal, run, start
 
 
@@ -32,6 +33,15 @@ def test_predict_keeps_going_and_overwrites_nothing(trained, tmp_path, capsys):
     assert sorted(masks) == [20, 21, 22, 23] and masks[23].name == "y[1].v2.png"
     assert len(list(tmp_path.glob("out/overlays/**/*.jpg"))) == 4
     assert np.array_equal(Predictor("demo", trained)(draw_scene(3)[0][:23]), Image.open(masks[23]))
+
+
+def test_predictions_replace_predictions_but_never_labels(trained, shapes, tmp_path, capsys):
+    predict = ("predict", "demo", trained, shapes / "images/val", "--out")
+    assert run(*predict, tmp_path / "out") == run(*predict, tmp_path / "out") == 0
+    labels = shutil.copytree(shapes / "labels/val", tmp_path / "masks")
+    assert "011.png" in refusal(capsys, *predict, tmp_path)
+    assert "011.png" in refusal(capsys, "test", trained / "config.py", trained, "--out", labels)
+    assert (labels / "011.png").read_bytes() == (shapes / "labels/val/011.png").read_bytes()
 
 
 def test_tta_is_the_paper_s_loop_over_scales_and_flips():
@@ -100,6 +110,8 @@ def test_five_bands_from_files_to_onnx(trained, tmp_path, monkeypatch):
         == 0
     )
     assert metrics(tmp_path / "run")["mIoU"] > 80
+    photos = load_config("run/config.py", trained_on=Trained.read("demo", trained).scheme()).model
+    assert (photos.backbone.in_channels, photos.data_preprocessor.mean[0]) == (3, 123.675)
     shutil.rmtree("data")  # the checkpoint knows the scaling
     mask = Predictor("demo", "run")("images/7.tif")
     assert (mask == labels).mean() > 0.93

@@ -1,7 +1,7 @@
 """What both backbones share: the residual block, the stock options and pretrained weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 from mmengine.model import BaseModule
@@ -111,10 +111,13 @@ class Backbone(BaseModule):
         maps = [next(stages) for _ in range(max(self.out_indices) + 1)]
         return tuple(to_planes(maps[index]) for index in self.out_indices)
 
-    def run_blocks(self, blocks: nn.Module, x: Tensor, *context: object) -> Tensor:
+    def run_blocks(
+        self, blocks: nn.Module, x: Tensor, context: Callable[[Any], tuple] = lambda attn: ()
+    ) -> Tensor:
+        """`context` gives an attention's further arguments, which are made outside its block."""
         for block in blocks.children():
             assert isinstance(block, Block)
-            arguments = (x, block.draw_gates(x), *context)
+            arguments = (x, block.draw_gates(x), *context(block.attn))
             if self.with_cp and torch.is_grad_enabled():
                 x = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -92,9 +93,9 @@ class CosineAttention(nn.Module):
         self.cpb_fc2 = Linear(512, self.heads)
         self.proj = Linear(width, width)
 
-    def position_bias(self, rows: BiasAxis, columns: BiasAxis) -> PositionBias:
-        first, second = self.cpb_fc1, self.cpb_fc2
-        return position_bias(rows, columns, first.weight, first.bias, second.weight, second.bias)
+    def position_bias(self, rows: BiasAxis, columns: BiasAxis) -> tuple[PositionBias]:
+        mlp = (*self.cpb_fc1.parameters(), *self.cpb_fc2.parameters())
+        return (position_bias(rows, columns, *mlp),)
 
 
 class AggregatedAttention(CosineAttention):
@@ -108,9 +109,9 @@ class AggregatedAttention(CosineAttention):
         self.learnable_tokens = nn.Parameter(init_normal(torch.empty(self.heads, HEAD_WIDTH, 9)))
         self.learnable_bias = nn.Parameter(torch.zeros(self.heads, 1, 9))
 
-    def forward(self, x: Tensor, rows: BiasAxis, columns: BiasAxis) -> Tensor:
+    def forward(self, x: Tensor, bias: PositionBias) -> Tensor:
         pooled = linear_gelu(x, self.sr.weight.flatten(1), self.sr.bias)
-        pooled = self.norm(average_pool(pooled, (rows.index.shape[1], columns.index.shape[1])))
+        pooled = self.norm(average_pool(pooled, (bias.index.shape[1], bias.strips.shape[3])))
         by_head = (self.heads, HEAD_WIDTH)
         key, value = (
             linear(x, weight, bias).unflatten(3, by_head)
@@ -126,7 +127,7 @@ class AggregatedAttention(CosineAttention):
             tokens=self.learnable_tokens,
             token_bias=self.learnable_bias.squeeze(1),
         )
-        query, bias = self.q(x).unflatten(3, by_head), self.position_bias(rows, columns)
+        query = self.q(x).unflatten(3, by_head)
         out = aggregated_attention(query, key, value, pooled_key, pooled_value, parameters, bias)
         return self.proj(out.flatten(3))
 
@@ -136,12 +137,12 @@ class GlobalAttention(CosineAttention):
         super().__init__(width)
         self.qkv = Linear(width, 3 * width)
 
-    def forward(self, x: Tensor, rows: BiasAxis, columns: BiasAxis) -> Tensor:
+    def forward(self, x: Tensor, bias: PositionBias) -> Tensor:
         qkv = self.qkv(x.flatten(1, 2)).unflatten(2, (3, self.heads, HEAD_WIDTH))
         query, key, value = qkv.unbind(2)
         query = unit(query) + self.query_embedding.squeeze(1)
         gain = F.softplus(self.temperature).squeeze(1) * query.new_full((), query.shape[1]).log()
-        out, _ = biased_attention(query * gain, unit(key), value, self.position_bias(rows, columns))
+        out, _ = biased_attention(query * gain, unit(key), value, bias)
         return self.proj(out.reshape(x.shape))
 
 
@@ -218,4 +219,4 @@ class TransNeXt(Backbone):
             for side in x.shape[1:3]:
                 grid = side if self.is_extrapolation else self.img_size // stride
                 axes.append(bias_axis(side, grid, ratio, self.pretrain_size // stride, x))
-            yield (x := norm(self.run_blocks(blocks, x, *axes)))
+            yield (x := norm(self.run_blocks(blocks, x, methodcaller("position_bias", *axes))))

@@ -21,7 +21,10 @@ from mmseg_volo.work_dir import checkpoints_in
 
 def _apply_flags(cfg: Config, args: Namespace) -> None:
     os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    default = cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename).stem)
+    config = Path(cfg.filename)
+    default = cfg.get("work_dir") or Path("work_dirs", config.stem)
+    if config.name == "config.py" and checkpoints_in(config.parent):
+        default = config.parent  # wherever the run has been moved to
     cfg.work_dir = str(Path(args.work_dir or default).absolute())
     cfg.launcher = args.launcher
     for flag in "amp", "compile", "resume":
@@ -78,8 +81,6 @@ def test(args: Namespace) -> None:
     cfg = trained.cfg
     cfg.update(amp=options.get("amp"), compile=options.get("compile"))  # not as training had them
     _apply_flags(cfg, args)
-    if checkpoints_in(Path(cfg.work_dir)) or Path(cfg.work_dir, ".lock").exists():
-        cfg.work_dir = str(Path(cfg.work_dir, "test"))
     cfg.load_from = trained.source
     cfg.test_cfg.update(
         out=args.out, show_dir=args.show_dir, show=args.wait_time if args.show else None

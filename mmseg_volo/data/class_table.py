@@ -5,8 +5,9 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,27 @@ _COLOUR_COLUMNS = (
     "rgbvalues",
     "colorcode",
 )
+_CHANNELS = ("rgb", ("red", "green", "blue"))
 _HEX = re.compile(r"#([0-9a-f]{6})(?:[0-9a-f]{2})?\b", re.IGNORECASE)
+_CVAT_EXTRAS = re.compile(r"(:\d+,\d+,\d+):[^:]*:[^:]*$")  # a label's parts and actions
 _NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 _BETWEEN = r"""[\s,;:|=()\[\]"']"""
-# How many numbers stand before and after the name; seven is ITK-SNAP's.
-_LAYOUTS = ((7, 0), (4, 0), (1, 3), (3, 1), (0, 4), (3, 0), (0, 3), (1, 0), (0, 1), (0, 0))
+# How many numbers stand before and after the name; the first three are ITK-SNAP's, QGIS's
+# and 3D Slicer's.
+_LAYOUTS = (
+    (7, 0),
+    (5, 0),
+    (1, 4),
+    (4, 0),
+    (1, 3),
+    (3, 1),
+    (0, 4),
+    (3, 0),
+    (0, 3),
+    (1, 0),
+    (0, 1),
+    (0, 0),
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,7 @@ def _whole(text: object) -> int | None:
 
 
 def _key(title: object) -> str:
-    return re.sub(r"[^a-z]", "", str(title).lower())
+    return re.sub(r"[\W\d_]", "", str(title).lower())
 
 
 def _colour_in(text: object, row: object) -> Colour:
@@ -74,28 +91,42 @@ def _colour_in(text: object, row: object) -> Colour:
     return colour
 
 
-def _from_record(record: Mapping) -> Entry:
-    cells = {_key(title): cell for title, cell in record.items() if cell not in (None, "")}
-    named = [column for column in _NAME_COLUMNS if column in cells]
-    if not named:
-        raise ValueError(f"the row {list(record.values())} has no class name")
-    name = next((column for column in named if _whole(cells[column]) is None), named[0])
-    values = (_whole(cells.get(column)) for column in _VALUE_COLUMNS if column != name)
+def _colour_of(cells: Mapping[str, Any], name: str) -> Colour | None:
     colour = next((cells[column] for column in _COLOUR_COLUMNS if column in cells), None)
-    for channels in "rgb", ("red", "green", "blue"):
+    for channels in _CHANNELS:
         if any(channel in cells for channel in channels):
             colour = [cells.get(channel) for channel in channels]
-    return Entry(
-        str(cells[name]),
-        next((value for value in values if value is not None), None),
-        None if colour is None else _colour_in(colour, repr(cells[name])),
+    return None if colour is None else _colour_in(colour, repr(name))
+
+
+def _from_records(records: Sequence[Mapping]) -> list[Entry]:
+    """Columns go by their titles, or else by being the only one of text or of whole numbers."""
+    rows = [{_key(title): x for title, x in r.items() if x not in (None, "")} for r in records]
+    painted = {*_COLOUR_COLUMNS, *chain(*_CHANNELS), "a", "alpha"}
+    columns = [c for c in dict.fromkeys(chain(*rows)) if c not in painted]
+    numeric = [c for c in columns if all(_whole(row[c]) is not None for row in rows if c in row)]
+    text = [column for column in columns if column not in numeric]
+    names = (
+        [c for c in _NAME_COLUMNS if c in text]
+        or text
+        or [c for c in _NAME_COLUMNS if c in columns]
     )
+    if not names:
+        raise ValueError("no column holds the class names: title one `name`")
+    numeric = [column for column in numeric if column != names[0]]
+    values = [column for column in _VALUE_COLUMNS if column in numeric][:1] or numeric
+    if len(values) > 1:
+        raise ValueError(f"{' or '.join(values)} could hold the mask values: title one `value`")
+    entries = []
+    for row in rows:
+        if names[0] not in row:
+            raise ValueError(f"the row {list(row.values())} has no class name")
+        name, value = str(row[names[0]]), _whole(row.get(values[0])) if values else None
+        entries.append(Entry(name, value, _colour_of(row, name)))
+    return entries
 
 
 def _from_pair(key: str, content: Any) -> Entry:
-    if isinstance(content, Mapping):
-        own = "id" if _whole(key) is not None else "name"
-        return _from_record({own: key, **content})
     if _whole(key) is not None:
         return Entry(str(content), _whole(key))
     if colour := parse_colour(key) if key.startswith(("#", "(")) or "," in key else None:
@@ -108,7 +139,8 @@ def _from_pair(key: str, content: Any) -> Entry:
 def _from_structure(content: Any) -> list[Entry]:
     """JSON or YAML: a list of names or records, or a mapping, perhaps under a telling key."""
     if isinstance(content, list):
-        return [_from_record(x) if isinstance(x, Mapping) else Entry(str(x)) for x in content]
+        records = content and all(isinstance(item, Mapping) for item in content)
+        return _from_records(content) if records else [Entry(str(item)) for item in content]
     if not isinstance(content, Mapping):
         raise ValueError("it holds neither a list nor a mapping")
     for key in "classes", "labels", "categories", "names", "id2label", "class_names":
@@ -117,6 +149,9 @@ def _from_structure(content: Any) -> list[Entry]:
             if len(palette) != len(entries):
                 return entries
             return [Entry(e.name, e.value, _colour_in(c, e.name)) for e, c in zip(entries, palette)]
+    if content and all(isinstance(item, Mapping) for item in content.values()):
+        own = "name" if any(_whole(key) is None for key in content) else "id"
+        return _from_records([{own: key, **item} for key, item in content.items()])
     return [_from_pair(str(key), value) for key, value in content.items()]
 
 
@@ -128,13 +163,16 @@ def _under_header(lines: list[str]) -> list[Entry] | None:
     if len(titles) == 1 or _key(lines[0]) in _NAME_COLUMNS:
         is_header = _key(lines[0]) in _NAME_COLUMNS[:9] and not re.search(r"\d", lines[0])
         return _from_lines(lines[1:]) if is_header and rows else None
-    if not set(titles) & set(_NAME_COLUMNS) or len(set(titles) & known) < 2 - (delimiter != " "):
+    above_numbers = rows and all(any(_whole(cell) is not None for cell in row) for row in rows)
+    if len(set(titles) & known) < 2 and (
+        delimiter == " " or not (above_numbers or set(titles) & set(_NAME_COLUMNS))
+    ):
         return None
-    if any(_whole(title) is not None or _HEX.search(title) for title in header):
+    if re.search(r"\b\d+\b", lines[0]) or _HEX.search(lines[0]):
         return None
     if any(len(row) > len(header) and "".join(row[len(header) :]).strip() for row in rows):
         return _from_lines(lines[1:])  # unquoted colours, or names with the delimiter in them
-    return [_from_record(dict(zip(header, map(str.strip, row)))) for row in rows]
+    return _from_records([dict(zip(header, map(str.strip, row))) for row in rows])
 
 
 def _with_numbers(names: list[str], numbers: list[list[int]], value_last: bool) -> list[Entry]:
@@ -170,6 +208,7 @@ def _from_lines(lines: list[str]) -> list[Entry]:
     """Rows with no header: a name, with a number or a colour before or after it."""
     if len(lines) == 1:
         return [Entry(_unquoted(name)) for name in re.split(r"[,;\t]", lines[0]) if name.strip()]
+    lines = [_CVAT_EXTRAS.sub(r"\1", line) for line in lines]
     rows = [_HEX.sub(lambda m: ",{},{},{},".format(*bytes.fromhex(m[1])), line) for line in lines]
     for before, after in _LAYOUTS:
         matches = [re.fullmatch(_row_pattern(before, after), row) for row in rows]

@@ -14,7 +14,7 @@ from mmseg_volo.errors import UserError
 
 MAX_PIXELS = 2**28  # 16,384 x 16,384
 MAX_BANDS = 256
-_ORIENTATION = 0x0112
+_ORIENTATION, _NO_DATA = 0x0112, 42113
 
 for _name in "imagecodecs", "tifffile":  # they warn about colour profiles and private tags
     logging.getLogger(_name).setLevel(logging.CRITICAL)
@@ -28,6 +28,7 @@ class Decoded:
     lossy: bool = False
     orientation: int = 1  # EXIF's
     tiff: bool = False
+    no_data: float = -9999  # GeoTIFF's mark for gaps; this one is customary even without the tag
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -113,7 +114,10 @@ def _with_tifffile(path: Path) -> Decoded:
             palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
             pixels = pixels[..., :1].astype(np.uint16)
         alpha = pixels.shape[2] in (2, 4) and bool(set(page.extrasamples) & {1, 2})
-        return Decoded(pixels, palette, alpha, lossy, int(page.tags.valueof(_ORIENTATION, 1)), True)
+        orientation, no_data = int(page.tags.valueof(_ORIENTATION, 1)), page.tags.valueof(_NO_DATA)
+        return Decoded(
+            pixels, palette, alpha, lossy, orientation, True, float(no_data or Decoded.no_data)
+        )
 
 
 def decode(path: Path) -> Decoded:

@@ -34,7 +34,7 @@ def facts_of(decoded: Decoded) -> ImageFacts:
     alpha = (
         decoded.tiff and decoded.alpha and np.isin(sample[-1], (0, sample[-1].max())).mean() > 0.95
     )
-    known = has_data(sample)
+    known = has_data(sample, np.nan if dtype == "uint8" else decoded.no_data)
     sample = np.where(known, sample, 0)
     moments = np.stack([known.sum(1), sample.sum(1), np.square(sample).sum(1)])
     return ImageFacts(bands, dtype, bool(alpha), moments)

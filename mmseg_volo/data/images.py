@@ -54,8 +54,9 @@ def colour_bands(decoded: Decoded, *, keep_alpha: bool = False) -> np.ndarray:
     return upright(pixels.astype(dtype, copy=False), decoded.orientation)
 
 
-def has_data(pixels: np.ndarray) -> np.ndarray:
-    return np.abs(pixels) < GAP
+def has_data(pixels: np.ndarray, no_data: float) -> np.ndarray:
+    """For float pixels."""
+    return (np.abs(pixels) < GAP) & (pixels != np.float32(np.clip(no_data, -GAP, GAP)))
 
 
 def _conform(decoded: Decoded, wanted: ImageFormat, name: object) -> np.ndarray:
@@ -71,7 +72,9 @@ def _conform(decoded: Decoded, wanted: ImageFormat, name: object) -> np.ndarray:
         )
     if wanted.dtype != "uint8":
         pixels = pixels.astype(np.float32)
-        np.copyto(pixels, np.array(wanted.mean, np.float32), where=~has_data(pixels))
+        np.copyto(
+            pixels, np.array(wanted.mean, np.float32), where=~has_data(pixels, decoded.no_data)
+        )
     pixels = np.ascontiguousarray(pixels)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if wanted.bands == 3 else pixels
 

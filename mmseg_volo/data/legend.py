@@ -8,9 +8,18 @@ from pathlib import Path
 from mmseg_volo.data.class_table import Entry, parse_colour
 from mmseg_volo.data.mask_survey import TRANSPARENT, Mark, Survey
 from mmseg_volo.data.mask_values import BLACK, Value, sharpened, spell, values_of
-from mmseg_volo.data.numbering import TOP_VALUES, void_beside_values, void_by_custom, with_values
+from mmseg_volo.data.numbering import (
+    TOP_VALUES,
+    check_top_is_no_object,
+    is_background,
+    void_beside_values,
+    void_by_custom,
+    with_values,
+)
 from mmseg_volo.data.scheme import IGNORED, MAX_CLASSES, Colour, default_palette
 from mmseg_volo.errors import UserError, listing
+
+_VOC_BORDER = (224, 224, 192)
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,11 @@ class _Inference:
         self.example: dict[Value, Path] = {
             value: survey.example[mark] for mark, value in reversed(self.values.items())
         }
+        self.solid = {self.values[mark] for mark in survey.solid}
+        self.notes += [
+            f"No mask holds {spell(v)}, which --ignore names."
+            for v in self.ignore - self.example.keys()
+        ]
         if TRANSPARENT in self.found:
             raise UserError(
                 f"{self.example[TRANSPARENT]} has transparent pixels, and the masks have black "
@@ -76,6 +90,8 @@ class _Inference:
     def _name_colours(self) -> dict[Value, str]:
         if len(self.values) > 2:  # Pascal VOC's unlabelled borders, whatever their colour
             borders = {v for mark, v in self.values.items() if mark.indexed and mark.number == 255}
+            if all(channel % 32 == 0 for colour in self.found for channel in colour):
+                borders.add(_VOC_BORDER)
             self.ignore |= borders - self.listed
         table = self.table
         if table and not self.listed:
@@ -90,9 +106,12 @@ class _Inference:
     def _name_numbers(self) -> dict[Value, str]:
         table = self.table
         if table and table[0].value is not None:
+            if self.found == {0, 255} and {entry.value for entry in table} == {0, 1}:
+                table = [replace(entry, value=255 if entry.value else 0) for entry in table]
             self.ignore |= void_beside_values(self.found, table)
         else:
             if self.found and not self.ignore & TOP_VALUES:
+                check_top_is_no_object(self.found, self.solid, self.example)
                 self.ignore |= void_by_custom(
                     self.found, len(table), self.example, self.survey.one_beside_255
                 )
@@ -107,6 +126,11 @@ class _Inference:
             self._check_not_blurred()
             return {value: spell(value) for value in sorted(self.found)}
         unlisted = sorted(self.found - names.keys())
+        if unlisted in ([0], [BLACK]) and "unlisted" not in self.words:
+            raise UserError(
+                f"{self.example[unlisted[0]]} holds {spell(unlisted[0])}, which the class table "
+                "lacks. Add a row for it if it is the background, or --ignore it if unlabelled."
+            )
         if unlisted and "unlisted" not in self.words:
             raise UserError(
                 f"{self.example[unlisted[0]]} holds {spell(unlisted[0])}, which the class table "
@@ -119,13 +143,14 @@ class _Inference:
         }
 
     def _check_not_blurred(self) -> None:
-        thin = sorted(self.found - {self.values[mark] for mark in self.survey.solid})
+        thin = sorted(self.found - self.solid)
         counting = not self.in_colour and max(self.found, default=0) < 2 * len(self.found) < 256
-        if len(thin) > 2 and not counting:
+        if len(thin) > (max(len(self.found) // 2, 8) if counting else 2):
             raise UserError(
                 f"{self.example[thin[0]]} holds {spell(thin[0])}, one of {len(thin)} values that "
                 "fill no area: the masks look blurred or smoothly resized. Export them with hard "
-                "edges, or list the real classes with --classes and pass --ignore unlisted."
+                "edges, or list the real classes with --classes and pass --ignore unlisted. Or "
+                "are the two folders swapped?"
             )
 
     def palette(self, values: Sequence[Value]) -> list[Colour]:
@@ -156,6 +181,9 @@ def infer_legend(survey: Survey, table: Sequence[Entry], ignore_words: Sequence[
             f"{first_mask} and the other masks hold only {listing([*map(spell, example)])}, which "
             "leaves fewer than two classes to learn."
         )
+    for name, own in sources.items():
+        if is_background(name) and own[0] not in (0, BLACK) and example.keys() & {0, BLACK}:
+            inference.notes.append(f"{name!r} is value {spell(own[0])}, not zero. Is that right?")
     class_of = {value: number for number, own in enumerate(sources.values()) for value in own}
     return Legend(
         list(sources),

@@ -14,6 +14,14 @@ TOP_VALUES = {255, 65535}
 _VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed|unknown|no.?data|none|undefined)_*", re.I)
 
 
+def is_background(name: str) -> bool:
+    return name.strip("_").lower() in ("background", "bg")
+
+
+def _is_blank(name: str) -> bool:
+    return is_background(name) or bool(_VOID_NAME.fullmatch(name))
+
+
 def void_beside_values(found: set[int], table: Sequence[Entry]) -> set[int]:
     """With a table of values: 255 and negative numbers, unless it gives them a real class."""
     if found == {0, 255}:
@@ -25,6 +33,17 @@ def void_beside_values(found: set[int], table: Sequence[Entry]) -> set[int]:
         for number in customary - named
         if number is not None and (number in TOP_VALUES or number < 0)
     }
+
+
+def check_top_is_no_object(found: set[int], solid: set[int], example: Mapping[int, Path]) -> None:
+    """In 0/255 masks with a few stray values, 255 must not be taken for "ignore"."""
+    others = found - {0, 255}
+    if 255 in found & solid and others and not others & solid:
+        raise UserError(
+            f"{example[min(others)]} holds {min(others)}, which fills no area in any mask, while "
+            f"255 does. Pass --ignore {min(others)} if it is a stray value or an edge, --ignore "
+            "255 if that marks unlabelled pixels, or list values and names with --classes."
+        )
 
 
 def void_by_custom(
@@ -66,8 +85,13 @@ def with_values(
             f"classes for the values {listing(sorted(found), 12)}. Name every value, background "
             "included, or pass --ignore for it."
         )
+    if 0 not in found | ignore and options[0] in fitting and not _is_blank(names[0].name):
+        raise UserError(
+            f"No mask holds 0, so cannot tell whether {names[0].name!r} is value 0 or 1. Put each "
+            "class's value before its name in the class table."
+        )
     lost = [entry.name for entry, number in zip(names, fitting[0]) if number in ignore]
-    doubtful = [n for n in lost if not _VOID_NAME.fullmatch(n) and "background" not in n.lower()]
+    doubtful = [n for n in lost if not _is_blank(n)]
     if doubtful and skipping in fitting and len(found) < count - len(lost):
         raise UserError(
             f"Cannot tell whether {doubtful[0]!r} is the name of the ignored value. Put each "

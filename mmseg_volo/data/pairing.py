@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from mmseg_volo.errors import UserError
@@ -13,6 +14,8 @@ from mmseg_volo.files import image_files
 
 _CITYSCAPES_FRAME = re.compile(r"[^_]+_\d{6}_\d{6}(?=_|$)")
 _MASK_ENDING = re.compile(r"[_. -](l|gt|masks?|labels?|seg\w*|ann\w*)$", re.IGNORECASE)
+_MASK_WORD = re.compile(r"gt|masks?|labels?|annotations?", re.IGNORECASE)
+_ROLE = re.compile(rf"{_MASK_WORD.pattern}|images?|imgs?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,11 @@ def _by_key(
     """The files whose key no other file shares. With `root`, their folders are part of the key."""
     keys = rule([unicodedata.normalize("NFC", path.stem) for path in paths])
     if root:
-        folders = (os.path.dirname(str(path))[len(str(root)) :] for path in paths)
-        keys = [unicodedata.normalize("NFC", f"{a}/{b}") for a, b in zip(folders, keys)]
+        # Without the parts that say what a file is, as in `scene 1/masks/a.png`.
+        whole = ((*path.parts[len(root.parts) : -1], key) for path, key in zip(paths, keys))
+        keys = [
+            unicodedata.normalize("NFC", "/".join(filterfalse(_ROLE.fullmatch, p))) for p in whole
+        ]
     keys = [key.casefold() for key in keys] if fold else keys
     counts = Counter(keys)
     return {key: path for key, path in zip(keys, paths) if counts[key] == 1}
@@ -97,12 +103,18 @@ def pair_up(
     )
 
 
+def _is_named_as_mask(path: Path) -> bool:
+    parts = (*path.parent.parts, path.stem)
+    return bool(_MASK_ENDING.search(path.stem)) or any(map(_MASK_WORD.fullmatch, parts))
+
+
 def pair_folders(image_folder: Path, mask_folder: Path, *, loosely: bool = False) -> Pairing:
     """Also where one folder lies in the other, or both are the same."""
     images, masks = images_in(image_folder), label_files(mask_folder)
     image_root, mask_root = image_folder.resolve(), mask_folder.resolve()
     if image_root == mask_root:
-        masks = [path for path in images if _MASK_ENDING.search(path.stem)]
+        images = [path for path in images if path.stem != "label_viz"]  # labelme's preview
+        masks = [path for path in images if _is_named_as_mask(path.relative_to(image_folder))]
         masks = masks or [path for path in images if path.suffix.lower() == ".png"]
         images = sorted(set(images) - set(masks))
         if not images or not masks:

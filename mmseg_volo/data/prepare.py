@@ -41,6 +41,12 @@ def _find_pairs(sources: dict[str, tuple[Path, Path]]) -> list[_Pair]:
         pairs += [_Pair(image, mask, split) for image, mask in pairing.pairs]
         faults += [no_mask(image, masks) for image in pairing.lone_images]
         spare |= {mask: no_image(mask, images) for mask in pairing.lone_masks}
+    held_out = {pair.image.resolve() for pair in pairs if pair.split == "val"}
+    pairs = [p for p in pairs if p.split == "val" or p.image.resolve() not in held_out]
+    if held_out and len(held_out) == len(pairs):
+        raise UserError(
+            f"--val {sources['val'][0]} holds all the images, leaving none to train on."
+        )
     used = {pair.mask for pair in pairs}
     if faults := faults or [fault for mask, fault in spare.items() if mask not in used]:
         raise UserError(listing(faults, 5, "\n"))

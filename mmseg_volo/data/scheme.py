@@ -13,11 +13,12 @@ from typing import Any, Self
 import cv2
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from mmseg_volo.data.decoding import decode, upright
 from mmseg_volo.data.images import ImageFormat
 from mmseg_volo.errors import UserError, listing
-from mmseg_volo.files import read_json, replacing
+from mmseg_volo.files import PREDICTED, read_json, replacing
 
 IGNORED = 255
 MAX_CLASSES = 255
@@ -137,14 +138,17 @@ class Scheme:
         scheme.check_values(path, count_values(numbers), scheme.ignored)
         return cv2.LUT(numbers, scheme.to_class)
 
-    def write_mask(self, path: Path, mask: np.ndarray) -> None:
+    def write_mask(self, path: Path, mask: np.ndarray, *, predicted: bool = False) -> None:
         """A palette PNG, numbered like the data set's own label files."""
         numbers, colours = np.full(256, IGNORED, np.uint8), np.zeros((256, 3), np.uint8)
         numbers[: len(self.values)], colours[list(self.values)] = self.values, self.palette
         image = Image.fromarray(cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers))
         image.putpalette(colours.tobytes())
+        comments = PngInfo()
+        if predicted:
+            comments.add_text("Comment", PREDICTED)
         with replacing(path, durable=False) as file:
-            image.save(file, "PNG", compress_level=3)
+            image.save(file, "PNG", compress_level=3, pnginfo=comments)
 
     def paint(self, mask: np.ndarray) -> np.ndarray:
         """(H, W, 3) RGB, black where ignored."""

@@ -47,6 +47,11 @@ def fit_factor(size: Sequence[int], scale: Sequence[int]) -> float:
     return min(max(scale) / max(size), min(scale) / min(size))
 
 
+def shrink_factor(size: Sequence[int], scale: Sequence[int], min_side: int) -> float:
+    """Like `fit_factor`, but it enlarges only as far as a short side of `min_side`."""
+    return min(fit_factor(size, scale), max(min_side / min(size), 1))
+
+
 def _scaled(size: Sequence[int], factor: float) -> tuple[int, ...]:
     return tuple(max(int(side * factor + 0.5), 1) for side in size)
 
@@ -68,14 +73,14 @@ def _halve_while_large(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
 
 @TRANSFORMS.register_module()
 class ShrinkToFit(BaseTransform):
-    """Shrink an image to fit `scale` if it is larger, then scale it by `ratio`."""
+    """Shrink an image to fit `scale`, or enlarge it to `min_side`, then scale it by `ratio`."""
 
-    def __init__(self, scale: Sequence[int], ratio: float = 1.0) -> None:
-        self.scale, self.ratio = scale, ratio
+    def __init__(self, scale: Sequence[int], min_side: int = 0, ratio: float = 1.0) -> None:
+        self.scale, self.min_side, self.ratio = scale, min_side, ratio
 
     def transform(self, results: dict) -> dict:
         old = results["img"].shape[:2]
-        size = _scaled(old, min(fit_factor(old, self.scale), 1) * self.ratio)
+        size = _scaled(old, shrink_factor(old, self.scale, self.min_side) * self.ratio)
         image = _halve_while_large(results["img"], size)
         image = _by_four_bands(lambda part: cv2.resize(part, size[::-1]), image)
         return results | dict(img=image, img_shape=size)
@@ -98,18 +103,23 @@ class RandomScaleCrop(BaseTransform):
         cat_max_ratio: float = 1.0,
         flip_prob: float = 0.0,
         enlarge: bool = True,
+        min_side: int = 0,
         focus_prob: float = 0.0,
     ) -> None:
-        self.scale, self.ratio_range, self.crop_size = scale, ratio_range, crop_size
+        self.scale, self.ratio_range, self.crop_size = (
+            scale,
+            ratio_range,
+            np.broadcast_to(crop_size, 2),
+        )
         self.cat_max_ratio, self.flip_prob, self.enlarge = cat_max_ratio, flip_prob, enlarge
-        self.focus_prob = focus_prob
+        self.min_side, self.focus_prob = min_side, focus_prob
 
     def _draw_size(self, old: Sequence[int]) -> tuple[int, ...]:
         low, high = self.ratio_range
         ratio = np.random.random_sample() * (high - low) + low
         if self.enlarge:
             return _scaled(old, fit_factor(old, [int(side * ratio) for side in self.scale]))
-        return _scaled(old, min(fit_factor(old, self.scale), 1) * ratio)
+        return _scaled(old, shrink_factor(old, self.scale, self.min_side) * ratio)
 
     def _is_varied(self, labels: np.ndarray) -> bool:
         counts = count_values(labels)[:IGNORED]

@@ -16,8 +16,19 @@ from torch.utils.data import DataLoader, Dataset
 
 from mmseg_volo.data.datasets import SegFolders, check_not_binary, use_strict_readers
 from mmseg_volo.data.scheme import Scheme
-from mmseg_volo.errors import UserError, blaming_config
+from mmseg_volo.errors import UserError, blaming_config, listing
 from mmseg_volo.parallel import cores
+
+_LOADER_KEYS = {
+    "dataset",
+    "batch_size",
+    "num_workers",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory",
+    "sampler",
+    "drop_last",
+}
 
 
 @dataclass(frozen=True)
@@ -103,8 +114,25 @@ def batch_keys(plan: BatchPlan, rank: int, seed: int, steps: range) -> Iterator[
             yield seed, [step * plan.total + place for place in share or [0]]
 
 
-def build_dataset(cfg: Mapping) -> Any:
+def _check_loader(cfg: Mapping) -> None:
+    """Our loops order the samples themselves, so they must not seem to obey other settings."""
+    if unknown := cfg.keys() - _LOADER_KEYS:
+        raise UserError(
+            f"A dataloader has {listing(sorted(unknown))}, but takes only "
+            f"{', '.join(sorted(_LOADER_KEYS))}."
+        )
+    if (sampler := (cfg.get("sampler") or {}).get("type")) not in (
+        None,
+        "InfiniteSampler",
+        "DefaultSampler",
+    ):
+        raise UserError(f"The sampler {sampler} is not supported: each epoch is one shuffle.")
+
+
+def build_dataset(loader_cfg: Mapping) -> Any:
     """Stock data sets get our readers too, where their labels are plain class numbers."""
+    _check_loader(loader_cfg)
+    cfg = loader_cfg["dataset"]
     with blaming_config("the config's data set"):
         dataset = inner = DATASETS.build(cfg)
     if not len(dataset):

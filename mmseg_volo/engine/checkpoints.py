@@ -9,7 +9,7 @@ from mmengine.dist import barrier, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from mmseg_volo.engine.progress import say
+from mmseg_volo.engine.progress import say, warn
 from mmseg_volo.engine.step import unwrapped
 from mmseg_volo.errors import UserError
 from mmseg_volo.evaluation.confusion import Confusion
@@ -102,7 +102,7 @@ class SafeCheckpointHook(Hook):
             self.losses = []
         needed = loop.stop_signal or loop.validation_due(done) or done == runner.max_iters
         if needed or (self.interval > 0 and done % self.interval == 0):
-            loop.settle()
+            loop.settle()  # which can bring a stop signal to light
             # While steps fail, the weights may be the cause: do not rotate older ones away.
             if is_main_process() and (needed or loop.stop_signal or not loop.faults_in_a_row):
                 self._save(runner, done)
@@ -125,6 +125,9 @@ class SafeCheckpointHook(Hook):
         if not metric.confusion:
             raise UserError("The validation masks have no labelled pixel. Run `mmseg-volo check`.")
         score, best = metric.confusion.metrics()["mIoU"], self.history["best"]
+        if best and not np.array_equal(np.sum(best["counts"], 1), metric.confusion.counts.sum(1)):
+            warn("The validation labels have changed, so earlier scores do not count.")
+            best = None
         self.history["mIoU"].append((runner.iter, score))
         say(f"Iteration {runner.iter}: validation mIoU {score:.2f}")
         if is_main_process():

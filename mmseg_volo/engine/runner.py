@@ -40,6 +40,10 @@ def _adopt(cfg: Config) -> None:
             raise UserError("train_cfg must count iterations, not epochs.")
         if train.get("type", "IterBasedTrainLoop") == "IterBasedTrainLoop":
             train.type = "GuardedTrainLoop"
+        schedulers = cfg.get("param_scheduler") or []
+        for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
+            if scheduler.type == "WarmupPolyLR":  # or further steps would be at a rate of zero
+                scheduler.end = max(scheduler.get("end", 0), train.max_iters)
         wrapper = cfg.optim_wrapper
         if wrapper.get("accumulative_counts", 1) != 1:
             raise UserError(
@@ -191,7 +195,8 @@ class SegRunner(Runner):
         if not metric.confusion:
             say("The images have no labels, so there is no score.")
         elif is_main_process():
-            folder /= "test" if checkpoints_in(folder) else ""
+            if checkpoints_in(folder):  # training's own results stay
+                folder /= "test"
             write_json(folder / METRICS, metric.confusion.metrics())
             title, palette = (
                 Path(self.cfg.get("load_from") or "test").name,

@@ -18,10 +18,9 @@ from mmseg_volo.data.images import read_image, viewable
 from mmseg_volo.data.scheme import Scheme
 from mmseg_volo.engine.batches import Images, build_dataset, load
 from mmseg_volo.engine.step import device_of, unwrapped
-from mmseg_volo.errors import UserError
 from mmseg_volo.evaluation.metric import ExactIoUMetric
 from mmseg_volo.evaluation.pictures import write_overlay
-from mmseg_volo.files import distinct_stems
+from mmseg_volo.files import check_replaceable, distinct_stems
 from mmseg_volo.parallel import progress
 from mmseg_volo.segmentor import segment
 
@@ -45,7 +44,7 @@ class ScoringLoop(BaseLoop):
         show_dir: str | None = None,
         show: float | None = None,
     ) -> None:
-        self.loader_cfg, self.images = dataloader, Images(build_dataset(dataloader["dataset"]))
+        self.loader_cfg, self.images = dataloader, Images(build_dataset(dataloader))
         super().__init__(runner, DataLoader(self.images))
         self.evaluator: Evaluator = runner.build_evaluator(evaluator)
         self.others = [m for m in self.evaluator.metrics if not isinstance(m, ExactIoUMetric)]
@@ -59,16 +58,13 @@ class ScoringLoop(BaseLoop):
         if out or show_dir:
             files = [self.images.source.get_data_info(i) for i in range(len(self.images))]
             self.names = distinct_stems([Path(file["img_path"]) for file in files])
-            read = {
-                Path(f[k]).parent for f in files for k in ("img_path", "seg_map_path") if f.get(k)
-            }
-            for folder in filter(None, (out, show_dir)):
-                if Path(folder).resolve() in {parent.resolve() for parent in read}:
-                    raise UserError(f"{folder} holds the data set's own files. Write elsewhere.")
+            for folder, suffix in (out, "png"), (show_dir, "jpg"):
+                for name in self.names if folder else []:
+                    check_replaceable(Path(f"{folder}/{name}.{suffix}"))
 
     def _write(self, index: int, path: str, mask: np.ndarray) -> None:
         if self.out:
-            self.scheme.write_mask(Path(self.out, f"{self.names[index]}.png"), mask)
+            self.scheme.write_mask(Path(self.out, f"{self.names[index]}.png"), mask, predicted=True)
         if self.show_dir or self.show is not None:
             rgb = viewable(
                 read_image(Path(path), self.scheme.image_format), self.scheme.image_format

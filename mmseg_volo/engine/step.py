@@ -1,6 +1,6 @@
 """One optimiser step, which a non-finite value cannot get through."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -72,8 +72,10 @@ class GuardedStep:
         for buffer, old in zip(self.statistics, before):
             buffer.copy_(old)
 
-    def __call__(self, batches: Sequence[dict], weights: Sequence[float], stop: int) -> Outcome:
-        """`stop` is this rank's wish to end the run; the outcome says whether any rank has one."""
+    def __call__(
+        self, batches: Sequence[dict], weights: Sequence[float], stop: Callable[[], int]
+    ) -> Outcome:
+        """`stop()` is this rank's wish to end the run; the outcome says whether any has one."""
         before = [buffer.clone() for buffer in self.statistics]
         passes = [
             self._accumulate(batch, weight, last=index == len(batches) - 1)
@@ -87,7 +89,7 @@ class GuardedStep:
         own_fault = ~(logged[0] + nn.utils.get_total_norm(floats).to(self.device)).isfinite()
         faults = own_fault | ~nn.utils.get_total_norm(gradients).isfinite()
         shared = torch.cat(
-            [logged / get_world_size(), torch.stack([faults.float(), logged.new_full((), stop)])]
+            [logged / get_world_size(), torch.stack([faults.float(), logged.new_full((), stop())])]
         )
         all_reduce(shared)
         self._finish(shared[-2] > 0, before)
@@ -112,9 +114,11 @@ class GuardedStep:
             self.clean_steps *= ~grown
 
     def state_dict(self) -> dict[str, float]:
-        return dict(scale=self.scale.item(), clean_steps=self.clean_steps.item())
+        return dict(
+            scale=self.scale.item(), clean_steps=self.clean_steps.item(), scaled=self.scales_loss
+        )
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        if self.scales_loss:
+        if self.scales_loss and state["scaled"]:
             self.scale.fill_(state["scale"])
             self.clean_steps.fill_(state["clean_steps"])

@@ -48,7 +48,7 @@ class GuardedTrainLoop(IterBasedTrainLoop):
         micro_batch_size: int | None = None,
         **options: Any,
     ) -> None:
-        self.loader_cfg, self.batches = dataloader, Batches(build_dataset(dataloader["dataset"]))
+        self.loader_cfg, self.batches = dataloader, Batches(build_dataset(dataloader))
         # Hooks ask the loop's loader for its length and data set. `run` makes the one that reads.
         super().__init__(runner, DataLoader(self.batches), **options)
         if (per_rank := dataloader.get("batch_size")) is not None:
@@ -87,9 +87,11 @@ class GuardedTrainLoop(IterBasedTrainLoop):
             torch.cuda.reset_peak_memory_stats()
             self.step.trial(batch)
             peaks.append(torch.cuda.max_memory_allocated())
-        moments = 2 * sum(p.nbytes for p in self.step.parameters)  # AdamW has yet to make them
-        room = 0.8 * torch.cuda.mem_get_info()[1] - moments - peaks[0]
-        return min(all_gather_object(max(1 + int(room / max(peaks[-1] - peaks[0], 1)), 1)))
+        # AdamW has yet to make its two moments, unless this run was resumed.
+        moments = 0 if self.resumed else 2 * sum(p.nbytes for p in self.step.parameters)
+        room = 0.8 * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) - moments
+        per_sample = max(peaks[-1] - peaks[0], (peaks[0] - torch.cuda.memory_allocated()) / 2)
+        return min(all_gather_object(max(1 + int((room - peaks[0]) / per_sample), 1)))
 
     def _announce(self, plan: BatchPlan) -> None:
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.step.module.modules())
@@ -149,7 +151,7 @@ class GuardedTrainLoop(IterBasedTrainLoop):
         runner.call_hook("before_train_iter", batch_idx=self._iter, data_batch=data_batch[0])
         seed_everything(runner.seed, 2, self._iter, runner.rank, gpus=on_gpu)
         files = [s.get("img_path", "?") for batch in data_batch for s in batch["data_samples"]]
-        outcome = self.step(data_batch, self.weights, self._signal_seen)
+        outcome = self.step(data_batch, self.weights, lambda: self._signal_seen)
         self._unread.append((self._iter + 1, files, outcome))
         # A GPU's outcome is read a step late, so that its queue never runs dry.
         losses = self.settle(keep=int(on_gpu and not self.validation_due(self._iter + 1)))

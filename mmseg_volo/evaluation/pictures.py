@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from mmseg_volo.data.scheme import Scheme
-from mmseg_volo.files import replacing
+from mmseg_volo.files import PREDICTED, replacing
 
 _JPEG_SIDE = 65_500  # the format's limit
 
@@ -26,7 +26,7 @@ def write_overlay(path: Path, rgb: np.ndarray, mask: np.ndarray, scheme: Scheme)
     colours = scheme.paint(mask)
     overlay = shrink(cv2.addWeighted(rgb, 0.5, colours, 0.5, 0, colours), _JPEG_SIDE)
     with replacing(path, durable=False) as file:
-        Image.fromarray(overlay).save(file, "JPEG", quality=90)
+        Image.fromarray(overlay).save(file, "JPEG", quality=90, comment=PREDICTED)
 
 
 def data_url(rgb: np.ndarray, kind: str) -> str:

@@ -21,6 +21,8 @@ def _dense(weight: Tensor) -> Tensor:
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = "none") -> Tensor:
+    if torch.compiler.is_compiling():
+        return _opaque_onednn(x, weight, bias, after)
     fused, weight = torch.ops.mkldnn._linear_pointwise, _dense(weight)
     activation: tuple = (after, [], "none" if after == "gelu" else "")
     if not is_large(x, x.numel() // x.shape[-1] * len(weight)):
@@ -29,6 +31,15 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = 
     for piece, target in zip(x.flatten(0, -2).split(rows), out.flatten(0, -2).split(rows)):
         target.copy_(fused(piece, weight, bias, *activation))
     return out
+
+
+# The compiler accepts oneDNN's own operator only with frozen weights.
+@torch.library.custom_op("mmseg_volo::linear", mutates_args=())
+def _opaque_onednn(x: Tensor, weight: Tensor, bias: Tensor | None, after: str) -> Tensor:
+    return _onednn(x, weight, bias, after)
+
+
+_opaque_onednn.register_fake(lambda x, weight, *rest: x.new_empty(*x.shape[:-1], weight.shape[0]))
 
 
 def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 8  # pixels or windows per program
+_BLOCK = 4  # pixels or windows per program
 
 
 @triton.jit
@@ -101,14 +101,7 @@ def _launch(kernel: Any, items: int, like: Tensor, *tensors: Tensor, **flags: bo
     lanes = triton.next_power_of_2(width)
     with torch.cuda.device_of(like):
         kernel[(triton.cdiv(items, _BLOCK) * sizes[3],)](
-            *tensors,
-            *sizes,
-            width**-0.5,
-            WIDTH=width,
-            LANES=lanes,
-            BLOCK=_BLOCK,
-            num_warps=8,
-            **flags,
+            *tensors, *sizes, width**-0.5, WIDTH=width, LANES=lanes, BLOCK=_BLOCK, **flags
         )
 
 

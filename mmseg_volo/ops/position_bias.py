@@ -85,12 +85,13 @@ def _table(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tenso
     return (per_y * ys[:, None] + per_x * xs + offset + b2[:, None, None]).permute(2, 0, 1)
 
 
+@torch.compiler.disable
 def position_bias(rows: BiasAxis, columns: BiasAxis, *mlp: Tensor) -> PositionBias:
     """`mlp` is the weight and bias of `cpb_fc1`, then those of `cpb_fc2`."""
     table = _table(rows.coordinates, columns.coordinates, *map(at_least_float32, mlp))
     index, weight = columns.index.flatten(0, 1), columns.weight.flatten(0, 1)
     entries = table.flatten(1).contiguous()
-    if torch.compiler.is_compiling() or exporting():
+    if exporting():
         strips = (entries[index] * weight[..., None]).sum(1)
     else:
         strips = F.embedding_bag(index, entries, mode="sum", per_sample_weights=weight)

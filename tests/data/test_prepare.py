@@ -3,6 +3,7 @@ import json
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from tests.running import refusal, run
@@ -73,7 +74,9 @@ def write(tmp_path, monkeypatch):
 def labels_in(root):
     return [
         np.array(Image.open(path))
-        for path in sorted(root.glob("out/labels/**/*.png"), key=lambda p: p.name)
+        for path in sorted(
+            root.glob("out/labels/**/*.png"), key=lambda p: p.parts[len(root.parts) + 3 :]
+        )
     ]
 
 
@@ -100,6 +103,9 @@ FORMS = {
     "grey jpeg": dict(mask=valued(0, 127, 255), names=JPEG),
     "colour jpeg": dict(mask=coloured, table=TABLE, names=JPEG),
     "own starts": dict(names=("img_{}.JPG", "mask_{}.png")),
+    "0/255 with values 0 and 1": dict(mask=valued(0, 255), classes=2, table="0 a\n1 b"),
+    "one folder per scene": dict(names=("{}/images/a.jpg", "../images/{}/masks/a.png")),
+    "one folder from labelme": dict(names=("{}_json/img.png", "../images/{}_json/label.png")),
     "one folder": dict(names=("{}_sat.jpg", "../images/{}_mask.png")),
 }
 
@@ -107,7 +113,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_forms_give_the_clean_labels(name, write, tmp_path):
     words = write(**FORMS[name])
-    words[2] = "images" if name == "one folder" else "masks"
+    words[2] = "images" if name.startswith("one folder") else "masks"
     assert run(*words) == 0
     classes = FORMS[name].get("classes", 3)
     agreement = np.mean(np.equal(labels_in(tmp_path), [truth(i, classes) for i in range(4)]))
@@ -119,6 +125,7 @@ def test_forms_give_the_clean_labels(name, write, tmp_path):
     ("form", "flags"),
     [
         (dict(mask=valued(0, 1, 255)), []),
+        (dict(mask=valued((0, 0, 0), (128, 0, 0), (224, 224, 192))), []),
         (dict(mask=valued(1, 2, 0), table="a\nb"), ["--ignore", "0"]),
         (dict(mask=valued(1, 2, 0), table="void\na\nb"), ["--ignore", "0"]),
         (dict(mask=coloured, table=TABLE), ["--ignore", "c"]),
@@ -146,6 +153,14 @@ def test_ignoring(form, flags, write, tmp_path):
         ),
         (dict(mask=valued(0, 0, 0)), "fewer than two"),
         (dict(table="a\nb"), "value 2"),
+        (dict(mask=valued(1, 2, 3), table="a\nb\nc\nd"), "value 0 or 1"),
+        (
+            dict(
+                mask=lambda x: Image.fromarray(np.maximum(x * 255, np.eye(*x.shape, dtype="u1"))),
+                classes=2,
+            ),
+            "stray",
+        ),
         (dict(mask=lambda x: Image.fromarray(cv2.blur(COLOURS[x], (3, 3)))), "blurred"),
         (dict(mask=lambda x: Image.fromarray(x[1:])), "same size"),
         (dict(image=lambda x: Image.fromarray(x.astype("u2" if x[0, 0] else "u1"))), "alike"),
@@ -181,3 +196,20 @@ def test_one_stem_in_several_folders_and_a_reproducible_split(write, tmp_path, c
     )
     assert first == second
     assert len(first) == 8
+
+
+def test_validation_images_stay_out_of_training(write, tmp_path, capsys):
+    words = write(names=("{}/x.png", "{}/x.png"))
+    assert "none to train on" in refusal(capsys, *words, "--val", "images", "masks")
+    assert run(*words, "--val", "images/3", "masks/3") == 0
+    assert len(list(tmp_path.glob("out/images/train/*"))) == 3
+
+
+def test_gaps_in_geotiffs_stay_out_of_the_scaling(write, tmp_path):
+    words = write(names=("{}.tif", "{}.png"))
+    for index in range(4):
+        pixels = np.array([-3e4, 1, 3], np.float32)[truth(index)]
+        tifffile.imwrite(f"images/{index}.tif", pixels, extratags=[(42113, "s", 0, "-30000")])
+    assert run(*words) == 0
+    scaling = json.loads((tmp_path / "out/dataset.json").read_text())["image_format"]
+    assert (scaling["mean"], scaling["std"]) == ([2], [1])

@@ -49,6 +49,15 @@ def test_the_same_seed_gives_the_stock_colours(seed):
     assert np.array_equal(got["img"], want["img"])
 
 
+def test_focused_crops_find_a_small_object_and_small_images_fill_a_crop():
+    labels = np.zeros((400, 600), np.uint8)
+    labels[300:304, 50:54] = 1
+    step = RandomScaleCrop((999, 999), (1, 1), (32, 32), enlarge=False, focus_prob=1)
+    crops = [transformed(step, seed, labels[..., None], labels)[0] for seed in range(60)]
+    assert 20 < sum(crop["gt_seg_map"].any() for crop in crops) < 40
+    assert ShrinkToFit((512, 128), 32)(dict(img=labels[:8, :12]))["img_shape"] == (32, 48)
+
+
 @pytest.mark.parametrize("bands", [1, 5])
 def test_shrunken_images_of_any_bands_stay_aligned_with_their_labels(bands):
     labels = np.kron(draw_scene(3)[1], np.ones((9, 9), np.uint8))

@@ -1,6 +1,7 @@
 """A run survives kills, NaNs and full disks, and is the same run afterwards."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -106,6 +107,16 @@ def test_a_work_dir_takes_one_run_and_one_process(command, unbroken, tmp_path, c
     assert "seed" in refusal(capsys, *command(unbroken, "randomness.seed=4", flags=["--resume"]))
     with locked(tmp_path):
         assert "Another process" in finish(apart(command(tmp_path)), 2)
+
+
+def test_scores_on_other_validation_labels_do_not_stay_best(command, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    history = json.loads((folder / "history.json").read_text())
+    history["best"]["mIoU"] = 100
+    (folder / "history.json").write_text(json.dumps(history))
+    options = ("val_dataloader.dataset.indices=2", "train_cfg.max_iters=13")
+    assert run(*command(folder, *options, flags=["--resume"])) == 0
+    assert metrics(folder)["checkpoint"] == "iter_13.pth"
 
 
 def test_the_best_checkpoint_outlives_later_ones(command, tmp_path, monkeypatch):

@@ -121,10 +121,13 @@ def test_upsampled_argmax(width, full, classes, backend, device):
 @needs_triton
 def test_compiler_traces_the_kernels_whole(device, monkeypatch):
     monkeypatch.setenv("MMSEG_VOLO_BACKEND", "triton")
-    aggregated, _, inputs = aggregated_case((2, 4), (2, 4), 2, device, torch.float32)
+    inputs = aggregated_case((2, 4), (2, 4), 2, device, torch.float32)[2]
+    with torch.no_grad():
+        axes = [bias_axis(side, side, 2, 7, inputs[0]) for side in (2, 4)]
+        bias = position_bias(*axes, *inputs[10:], inputs[6])
     for op, arguments in (
         (outlook_attention, outlook_inputs(3, 4, 8, device=device)),
-        (aggregated, inputs),
+        (lambda *x: aggregated_attention(*x[:5], HeadParameters(*x[5:10]), bias), inputs),
         (lambda *x: upsampled_cross_entropy(*x)[0], loss_inputs((2, 2), (4, 4), 3, device)),
     ):
         want = op(*arguments)  # this also imports the kernels

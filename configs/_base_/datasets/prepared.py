@@ -1,4 +1,5 @@
-# What `mmseg-volo prepare` writes. Images larger than `scale` are shrunk to fit it.
+# What `mmseg-volo prepare` writes. Images larger than `scale` are shrunk to fit it,
+# and those smaller than a crop are enlarged.
 train_pipeline = [
     dict(type="LoadImageFromFile"),
     dict(type="LoadAnnotations"),
@@ -6,6 +7,7 @@ train_pipeline = [
         type="RandomScaleCrop",
         scale=(1152, 288),
         enlarge=False,
+        min_side=160,
         ratio_range=(0.7, 1.2),
         crop_size=(160, 160),
         focus_prob=0.7,
@@ -22,7 +24,7 @@ train_pipeline = [
 ]
 test_pipeline = [
     dict(type="LoadImageFromFile"),
-    dict(type="ShrinkToFit", scale=(1152, 288)),
+    dict(type="ShrinkToFit", scale=(1152, 288), min_side=160),
     dict(type="LoadAnnotations"),
     dict(type="PackSegInputs"),
 ]
