@@ -1,6 +1,6 @@
 """The Triton kernels of aggregated attention; `aggregated_triton` launches them.
 
-A program takes `BLOCK` pixels of one map row and one head. The head's `WIDTH` is padded to `LANES`
+A program takes `BLOCK` adjacent pixels of one image and one head. The head's `WIDTH` is padded to `LANES`
 and the nine neighbours to 16, as `tl.dot` needs. Pooled keys come `KEYS` at a time.
 """
 
@@ -10,12 +10,12 @@ import triton.language as tl
 
 @triton.jit
 def _place(height, width, heads, BLOCK):
-    """Where this program is at: its image, row, columns and head, then the map's sizes."""
+    """Where this program is at: its image, rows, columns and head, then the map's sizes."""
     program = tl.program_id(0).to(tl.int64)
-    runs = tl.cdiv(width, BLOCK)
-    columns = program % runs * BLOCK + tl.arange(0, BLOCK)
-    row = program // runs // heads
-    return row // height, row % height, columns, program // runs % heads, height, width, heads
+    runs = tl.cdiv(height * width, BLOCK)
+    pixel = (program % runs).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
+    image, head = program // runs // heads, program // runs % heads
+    return image, pixel // width, pixel % width, head, height, width, heads
 
 
 @triton.jit
@@ -115,14 +115,13 @@ def _neighbour_mix(weights, source, at, UNIT, WIDTH, LANES):
 @triton.jit
 def _bias_tap(tap, key, at, bias):
     """One tap of the (BLOCK, KEYS) position bias: its places in `strips`, weight and mask."""
-    y, x, head, width = at[1], at[2], at[3], at[5]
+    y, x, head, height, width = at[1][:, None], at[2][:, None], at[3], at[4], at[5]
     _, index, weight, entries, key_rows, key_columns, taps = bias
-    live = key < key_rows * key_columns
-    own = (y * key_rows + key // key_columns) * taps + tap
+    live = (y < height) & (key < key_rows * key_columns)[None, :]
+    own = (y * key_rows + (key // key_columns)[None, :]) * taps + tap
     strip = (head * entries + tl.load(index + own, live, 0)) * width
-    places = (strip[None, :] + x[:, None]) * key_columns + (key % key_columns)[None, :]
-    factor = tl.load(weight + own, live, 0.0)[None, :]
-    return places, factor, (x < width)[:, None] & (factor != 0)
+    factor = tl.load(weight + own, live, 0.0)
+    return (strip + x) * key_columns + (key % key_columns)[None, :], factor, factor != 0
 
 
 @triton.jit
@@ -201,7 +200,7 @@ def query_grad_kernel(
     shifted = unit + _load_head(embedding, head, WIDTH, LANES)
     gain = tl.load(sharpness + head) * log_count
     scaled, upstream = shifted * gain, _load(grad, own, live, WIDTH, LANES)
-    own_lse = tl.load(lse + own, live, 1e30)[:, None]  # so that pixels past the row weigh nothing
+    own_lse = tl.load(lse + own, live, 1e30)[:, None]  # so that pixels past the map weigh nothing
 
     local = _neighbour_dots(scaled, key, at, -1e30, True, WIDTH, LANES)
     local = tl.exp(local + _load_head(local_bias, head, 9, 16) - own_lse)

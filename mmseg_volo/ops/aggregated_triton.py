@@ -13,13 +13,20 @@ from torch import Tensor
 from mmseg_volo.ops import aggregated_kernels as kernels
 
 
+def _block(query: Tensor) -> int:
+    """Pixels per program."""
+    if triton.knobs.runtime.interpret and query.numel() > 2**14:
+        return 512  # the interpreter pays per program; small tests still get the GPU's tiles
+    # Float32 products run without tensor cores, from registers, and so in smaller tiles.
+    return 32 if query.dtype == torch.float32 else 64
+
+
 def _launch(kernel: Any, query: Tensor, *arguments: Any, **constants: int) -> None:
     batch, height, width, heads, head_width = query.shape
-    # Float32 products run without tensor cores, from registers, and so in smaller tiles.
-    block = min(max(triton.next_power_of_2(width), 16), 32 if query.dtype == torch.float32 else 64)
+    block = _block(query)
     lanes = max(triton.next_power_of_2(head_width), 16)
     with torch.cuda.device_of(query):
-        kernel[(batch * height * heads * triton.cdiv(width, block),)](
+        kernel[(batch * heads * triton.cdiv(height * width, block),)](
             *arguments, WIDTH=head_width, LANES=lanes, BLOCK=block, num_stages=1, **constants
         )
 
@@ -43,7 +50,7 @@ def _grads_like(grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor]) ->
 @torch.library.custom_op("mmseg_volo::aggregate", mutates_args=())
 def aggregate(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
     inputs, outputs = [x.contiguous() for x in inputs], _outputs_like(inputs)
-    _launch(kernels.forward_kernel, inputs[0], *inputs, *outputs, *_sizes(inputs), KEYS=32)
+    _launch(kernels.forward_kernel, inputs[0], *inputs, *outputs, *_sizes(inputs), KEYS=16)
     return outputs
 
 
