@@ -15,6 +15,6 @@ model = dict(
 )
 tta = dict(ratios=(0.75, 1.0, 1.25))
 optim_wrapper = dict(optimizer=dict(lr=3e-3))
-param_scheduler = [dict(type="WarmupPolyLR", warmup=30, end=400)]
-train_cfg = dict(max_iters=400, val_interval=100, batch_size=4)
+param_scheduler = [dict(type="WarmupPolyLR", warmup=30, end=600)]
+train_cfg = dict(max_iters=600, val_interval=200, batch_size=4)
 default_hooks = dict(logger=dict(interval=20), checkpoint=dict(interval=100))
