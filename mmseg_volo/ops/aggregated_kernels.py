@@ -1,7 +1,7 @@
 """The Triton kernels of aggregated attention; `aggregated_triton` launches them.
 
-A program takes `BLOCK` adjacent pixels of one image and one head. The head's `WIDTH` is padded to `LANES`
-and the nine neighbours to 16, as `tl.dot` needs. Pooled keys come `KEYS` at a time.
+A program takes `BLOCK` adjacent pixels of one image and one head. The head's `WIDTH` is padded to
+`LANES` and the nine neighbours to 16, as `tl.dot` needs. Pooled keys come `KEYS` at a time.
 """
 
 import triton
