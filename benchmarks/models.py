@@ -86,7 +86,9 @@ def _race(name: str, train: bool, amp: bool = False, compiled: bool = False) -> 
         stock.backbone.compile()
         compile_blocks(ours)
     jobs = [job(model, size, train=train, amp=amp) for model in (stock, ours)]
-    baseline, own = take_turns(*jobs, rounds=20 if DEVICE.type == "cuda" else 3, warm_up=2)
+    baseline, own = take_turns(
+        *jobs, rounds=20 if DEVICE.type == "cuda" else 3, warm_up=1 + compiled
+    )
     remark = ""
     if DEVICE.type == "cpu" and not (amp or compiled):
         work = multiply_adds(jobs[1])
