@@ -87,6 +87,7 @@ def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tu
         input_names=["image"],
         output_names=["logits"],
         dynamic_shapes=({0: "batch"},),  # height and width stay fixed, so runtimes refuse others
+        optimize=False,  # slow, and runtimes do the same when they load the file
         verbose=False,
     )
     assert program is not None

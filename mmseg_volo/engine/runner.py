@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from mmengine.config import Config
@@ -89,6 +90,12 @@ class SegRunner(Runner):
     def build_logger(self, *args: Any, **kwargs: Any) -> Any:
         quieten(logger := super().build_logger(*args, **kwargs))
         return logger
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        """Visualizers are shared by name, so a second run would write to the first's folder."""
+        if isinstance(visualizer, dict):
+            visualizer = dict(visualizer, name=uuid4().hex)
+        return super().build_visualizer(visualizer)
 
     def _log_env(self, env_cfg: dict) -> None:
         """The stock survey starts compilers to ask for their versions."""
