@@ -50,7 +50,7 @@ def launches(dtype: torch.dtype) -> list[tuple[Any, dict]]:
     taps = [make(8, 1, 1, dtype=torch.int64), torch.zeros(8, 1, 1)]
     with patch.object(triton.JITFunction, "run", record):
         for out in (
-            outlook_triton.outlook(make(1, 4, 4, 6, 32), make(1, 2, 2, 6, 9, 9)),
+            outlook_triton.outlook(make(1, 4, 4, 6, 32), make(1, 2, 2, 6, 9, 9, **single)),
             aggregated_triton.aggregate(
                 [*tokens, *(make(*shape, **single) for shape in shapes), *taps]
             )[0],
@@ -83,7 +83,13 @@ def resources(kernel: Any, arguments: dict, arch: int) -> tuple[int, int, int]:
             return f"*{_TYPES[value.dtype]}"
         return "constexpr" if name in constants else "fp32" if isinstance(value, float) else "i32"
 
-    source = ASTSource(kernel, {name: kind(name) for name in kernel.arg_names}, constants)
+    # And it notes which addresses and integers are multiples of 16.
+    aligned = {
+        (place,): [["tt.divisibility", 16]]
+        for place, name in enumerate(kernel.arg_names)
+        if kind(name).startswith("*") or (kind(name) == "i32" and arguments[name] % 16 == 0)
+    }
+    source = ASTSource(kernel, {name: kind(name) for name in kernel.arg_names}, constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     with tempfile.TemporaryDirectory() as folder:
         (ptx := Path(folder, "kernel.ptx")).write_text(compiled.asm["ptx"])

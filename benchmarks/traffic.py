@@ -50,11 +50,15 @@ def traffic() -> Iterator[Row]:
         return Row(f"{what}, calculated", definition, kernel, "MB")
 
     inputs = _make(1, 64, 64, 6, 32), _make(1, 32, 32, 6, 9, 9)
-    # Backward's second kernel reads the logits and the gradient again.
+
+    def outlook(value: torch.Tensor, logits: torch.Tensor) -> Any:
+        return outlook_triton.outlook(value, (logits * 32**-0.5).softmax(5, torch.float32))
+
+    # Backward's second kernel reads the gradient again.
     yield row(
         "outlook attention, VOLO-D1",
         _moved(plain.outlook_attention, *inputs),
-        _moved(outlook_triton.outlook, *inputs) + _bytes(inputs) / 1e6,
+        _moved(outlook, *inputs) + _bytes(inputs[0]) / 1e6,
     )
 
     tokens = [_make(1, 128, 128, 3, 24) for _ in range(3)] + [

@@ -6,6 +6,7 @@ linear and separable, so together they are one sparse matrix per axis.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Axis:
     """How one axis of the network's input is cut into windows, and what becomes of the logits."""
 
     length: int
-    starts: list[int]
+    starts: tuple[int, ...]
     window: int
     padded_window: int  # as the network sees it
     margins: tuple[int, int]  # padding of the whole input, to be removed
@@ -45,6 +46,11 @@ class Axis:
         return last @ average[kept[::-1] if self.flipped else kept] @ each_window
 
 
+@lru_cache(maxsize=16)
+def _axis_map(axis: Axis, cells: int) -> AxisMap:
+    return AxisMap(axis.matrix(cells))
+
+
 class LogitField:
     """The logits of one image, readable in bands of rows.
 
@@ -62,8 +68,8 @@ class LogitField:
         self.shape = (rows.out_length, columns.out_length)
         self._cells, self._source_width, self.classes = first.shape
         self.device, self._checksum = first.device, first.new_zeros((), dtype=torch.float32)
-        self._rows = rows.matrix(self._cells)
-        self._columns = AxisMap(columns.matrix(self._source_width // len(columns.starts)))
+        self._rows = _axis_map(rows, self._cells).matrix
+        self._columns = _axis_map(columns, self._source_width // len(columns.starts))
         widest = max(self._source_width, columns.out_length) * self.classes
         self.band_height = max(chunk_elements(first, on_cpu=2**21) // widest, 1)
 

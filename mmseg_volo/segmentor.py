@@ -13,12 +13,13 @@ from mmseg.models import EncoderDecoder
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import SegDataSample
 from mmseg.utils import SampleList
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmseg_volo.backbones.base import MIN_SIDE, Backbone
 from mmseg_volo.errors import UserError
 from mmseg_volo.logit_field import Axis, LazyLogits, LogitField, most_likely
 from mmseg_volo.ops.conv import to_pixels
+from mmseg_volo.replay import run_in_turn
 from mmseg_volo.weights import check_fit
 
 
@@ -37,6 +38,17 @@ class FusedEncoderDecoder(EncoderDecoder):
     def pad(self, x: Tensor, value: int = 0) -> Tensor:
         below, right = (self.padded_length(side) - side for side in x.shape[-2:])
         return F.pad(x, (0, right, 0, below), value=value) if below or right else x
+
+    def _encoder(self) -> list[nn.Module]:
+        return [self.backbone, self.neck] if self.with_neck else [self.backbone]
+
+    def extract_feat(self, inputs: Tensor) -> Sequence[Tensor]:
+        return run_in_turn(self._encoder(), inputs)
+
+    def _forward(self, inputs: Tensor, data_samples: SampleList | None = None) -> Tensor:
+        if type(self).extract_feat is not FusedEncoderDecoder.extract_feat:
+            return super()._forward(inputs, data_samples)
+        return run_in_turn([*self._encoder(), self.decode_head], inputs)
 
     def loss(self, inputs: Tensor, data_samples: SampleList) -> dict:
         padded = self.pad(inputs)
@@ -94,10 +106,10 @@ class FusedEncoderDecoder(EncoderDecoder):
         rows, columns = (
             Axis(
                 length=length,
-                starts=starts,
+                starts=tuple(starts),
                 window=window,
                 padded_window=self.padded_length(window),
-                margins=margins,
+                margins=(margins[0], margins[1]),
                 flipped=flip in (direction, "diagonal"),
                 out_length=out_length,
                 align_corners=self.align_corners,

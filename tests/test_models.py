@@ -11,7 +11,7 @@ from mmseg.structures import SegDataSample
 from benchmarks.baseline import build
 from mmseg_volo import UserError
 from mmseg_volo.acceleration import compile_blocks
-from mmseg_volo.ops.position_bias import bias_axis
+from mmseg_volo.ops.position_bias import bias_axis, position_biases
 from tests.judging import distance, results
 
 PAIRS = [f"{b}_{h}_ade20k" for b in ("volo", "transnext") for h in ("upernet", "segformer")]
@@ -175,7 +175,8 @@ def test_a_block_goes_through_the_real_compiler():
     compile_blocks(compiled := deepcopy(eager), fullgraph=True)
     x = torch.randn(2, 17, 26, 24, requires_grad=True)
     with torch.no_grad():
-        bias = eager.attn.position_bias(*(bias_axis(side, 32, 8, 32, x) for side in (17, 26)))
+        axes = (bias_axis(side, 32, 8, 32, x) for side in (17, 26))
+        bias = list(position_biases(*axes, [eager.attn.bias_mlp()]))
     both_results = (results(block, [x, None, *bias]) for block in (compiled, eager))
     for got, want in zip(*both_results):
         assert distance(got, want) < 1e-4

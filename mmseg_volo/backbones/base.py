@@ -1,7 +1,7 @@
 """What both backbones share: the residual block, the stock options and pretrained weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Self, TypeVar
 
 import torch
 from mmengine.model import BaseModule
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mmseg_volo.errors import UserError
-from mmseg_volo.layers import LayerNorm
+from mmseg_volo.layers import BranchNorm
 from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.ops.memory import keep_freed_memory
 from mmseg_volo.ops.recompute import keep_less
@@ -32,9 +32,9 @@ class Block(nn.Module):
         self, width: int, attn: nn.Module, mlp: nn.Module, *, drop_path: float, eps: float
     ) -> None:
         super().__init__()
-        self.norm1 = LayerNorm(width, eps)
+        self.norm1 = BranchNorm(width, eps)
         self.attn = attn
-        self.norm2 = LayerNorm(width, eps)
+        self.norm2 = BranchNorm(width, eps)
         self.mlp = mlp
         self.drop_path = drop_path
 
@@ -111,13 +111,11 @@ class Backbone(BaseModule):
         maps = [next(stages) for _ in range(max(self.out_indices) + 1)]
         return tuple(to_planes(maps[index]) for index in self.out_indices)
 
-    def run_blocks(
-        self, blocks: nn.Module, x: Tensor, context: Callable[[Any], tuple] = lambda attn: ()
-    ) -> Tensor:
-        """`context` gives an attention's further arguments, which are made outside its block."""
-        for block in blocks.children():
+    def run_blocks(self, blocks: nn.Module, x: Tensor, *contexts: Iterable[object]) -> Tensor:
+        """Each of `contexts` gives every attention a further argument, made outside its block."""
+        for block, *context in zip(blocks.children(), *contexts):
             assert isinstance(block, Block)
-            arguments = (x, block.draw_gates(x), *context(block.attn))
+            arguments = (x, block.draw_gates(x), *context)
             if self.with_cp and torch.is_grad_enabled():
                 x = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
             else:

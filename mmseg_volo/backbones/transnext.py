@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -15,11 +14,11 @@ from mmseg_volo.backbones.base import Backbone, Block, look_up_size
 from mmseg_volo.errors import UserError
 from mmseg_volo.layers import Conv2d, LayerNorm, Linear, init_normal
 from mmseg_volo.ops.aggregated import HeadParameters, aggregated_attention, unit
-from mmseg_volo.ops.attention import biased_attention
+from mmseg_volo.ops.attention import global_attention
 from mmseg_volo.ops.backend import eager_on_cpu
 from mmseg_volo.ops.conv import depthwise_gelu
 from mmseg_volo.ops.linear import linear, linear_gelu, linear_times
-from mmseg_volo.ops.position_bias import BiasAxis, PositionBias, bias_axis, position_bias
+from mmseg_volo.ops.position_bias import PositionBias, bias_axis, position_biases
 from mmseg_volo.ops.recompute import cheap
 from mmseg_volo.ops.resample import average_pool
 
@@ -93,9 +92,8 @@ class CosineAttention(nn.Module):
         self.cpb_fc2 = Linear(512, self.heads)
         self.proj = Linear(width, width)
 
-    def position_bias(self, rows: BiasAxis, columns: BiasAxis) -> tuple[PositionBias]:
-        mlp = (*self.cpb_fc1.parameters(), *self.cpb_fc2.parameters())
-        return (position_bias(rows, columns, *mlp),)
+    def bias_mlp(self) -> tuple[Tensor, ...]:
+        return self.cpb_fc1.weight, self.cpb_fc1.bias, self.cpb_fc2.weight, self.cpb_fc2.bias
 
 
 class AggregatedAttention(CosineAttention):
@@ -142,7 +140,7 @@ class GlobalAttention(CosineAttention):
         query, key, value = qkv.unbind(2)
         query = unit(query) + self.query_embedding.squeeze(1)
         gain = F.softplus(self.temperature).squeeze(1) * query.new_full((), query.shape[1]).log()
-        out, _ = biased_attention(query * gain, unit(key), value, bias)
+        out = global_attention(query * gain, unit(key), value, bias)
         return self.proj(out.reshape(x.shape))
 
 
@@ -219,4 +217,5 @@ class TransNeXt(Backbone):
             for side in x.shape[1:3]:
                 grid = side if self.is_extrapolation else self.img_size // stride
                 axes.append(bias_axis(side, grid, ratio, self.pretrain_size // stride, x))
-            yield (x := norm(self.run_blocks(blocks, x, methodcaller("position_bias", *axes))))
+            biases = position_biases(axes[0], axes[1], [block.attn.bias_mlp() for block in blocks])
+            yield (x := norm(self.run_blocks(blocks, x, biases)))

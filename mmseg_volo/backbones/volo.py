@@ -17,6 +17,7 @@ from mmseg_volo.ops.conv import conv_relu, to_pixels, to_planes
 from mmseg_volo.ops.linear import linear_gelu
 from mmseg_volo.ops.outlook import outlook_attention
 from mmseg_volo.ops.recompute import keep_less
+from mmseg_volo.ops.resample import resize_bicubic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +162,6 @@ class VOLO(Backbone):
         x = keep_less(self.patch_embed, image).to(self.pos_embed.dtype)
         yield (x := self.run_blocks(outlookers, x))
         x = downsample(x)
-        x = x + to_pixels(F.interpolate(to_planes(self.pos_embed), x.shape[1:3], mode="bicubic"))
+        x = x + resize_bicubic(self.pos_embed, x.shape[1:3])
         for blocks in transformers:
             yield (x := self.run_blocks(blocks, x))

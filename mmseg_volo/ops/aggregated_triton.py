@@ -21,14 +21,15 @@ def _block(query: Tensor) -> int:
     return 32 if query.dtype == torch.float32 else 64
 
 
-def _launch(kernel: Any, query: Tensor, *arguments: Any, **constants: int) -> None:
+def _launch(kernel: Any, query: Tensor, *arguments: Any) -> None:
     batch, height, width, heads, head_width = query.shape
-    block = _block(query)
-    lanes = max(triton.next_power_of_2(head_width), 16)
+    block, lanes = _block(query), max(triton.next_power_of_2(head_width), 16)
+    # Keep to four warps: with eight on 64 pixels, Triton 3.6 gives wrong gradients on an H100.
+    tile: dict = dict(WIDTH=head_width, LANES=lanes, BLOCK=block, num_warps=4, num_stages=1)
+    if "KEYS" in kernel.arg_names:
+        tile["KEYS"] = 16 if query.dtype == torch.float32 else 64
     with torch.cuda.device_of(query):
-        kernel[(batch * heads * triton.cdiv(height * width, block),)](
-            *arguments, WIDTH=head_width, LANES=lanes, BLOCK=block, num_stages=1, **constants
-        )
+        kernel[(batch * heads * triton.cdiv(height * width, block),)](*arguments, **tile)
 
 
 def _sizes(inputs: list[Tensor]) -> tuple[int, ...]:
@@ -50,7 +51,7 @@ def _grads_like(grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor]) ->
 @torch.library.custom_op("mmseg_volo::aggregate", mutates_args=())
 def aggregate(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
     inputs, outputs = [x.contiguous() for x in inputs], _outputs_like(inputs)
-    _launch(kernels.forward_kernel, inputs[0], *inputs, *outputs, *_sizes(inputs), KEYS=16)
+    _launch(kernels.forward_kernel, inputs[0], *inputs, *outputs, *_sizes(inputs))
     return outputs
 
 
@@ -63,9 +64,9 @@ def _aggregate_backward(
     query, key, sizes = inputs[0], inputs[1], _sizes(inputs)
     handed_on = [lse.new_empty(*lse.shape, last) for last in (query.shape[4], 9, 9)]
     first = (*inputs, out, lse, grad, query_grad, *summed, *handed_on, *sizes)
-    _launch(kernels.query_grad_kernel, query, *first, KEYS=16, num_warps=8)
+    _launch(kernels.query_grad_kernel, query, *first)
     second = (key, grad, *handed_on, key_grad, value_grad, *sizes[:3])
-    _launch(kernels.key_value_grad_kernel, query, *second, num_warps=8)
+    _launch(kernels.key_value_grad_kernel, query, *second)
     return grads
 
 

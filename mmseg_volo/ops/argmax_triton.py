@@ -5,30 +5,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK, _CLASSES = 64, 32
+_BLOCK = 256
 
 
 @triton.jit
 def argmax_kernel(
-    logits, index, weight, out, rows, width, classes, full_width, taps,
-    BLOCK: tl.constexpr, CLASSES: tl.constexpr,
+    planes, index, weight, out, width, classes, full_width,
+    TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    pixel = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, x = pixel // full_width, pixel % full_width
+    """A thread takes one full-size pixel through the (classes, width) plane of its row."""
+    row, x = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    taps, live = x * TAPS, x < full_width
     peak, best = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, classes, CLASSES):
-        kind = (first + tl.arange(0, CLASSES))[None, :]
-        part, mask = (
-            tl.zeros((BLOCK, CLASSES), tl.float32),
-            (row < rows)[:, None] & (kind < classes),
-        )
-        for tap in range(taps):
-            cell = row * width + tl.load(index + x * taps + tap)
-            values = tl.load(logits + cell[:, None] * classes + kind, mask, 0.0).to(tl.float32)
-            part += tl.load(weight + x * taps + tap)[:, None] * values
-        top, where = tl.max(tl.where(mask, part, float("-inf")), 1, return_indices=True)
-        best, peak = tl.where(top > peak, first + where, best), tl.maximum(top, peak)
-    tl.store(out + pixel, best, row < rows)
+    for kind in range(classes):
+        line, logit = planes + (row * classes + kind) * width, tl.zeros((BLOCK,), tl.float32)
+        for tap in tl.static_range(TAPS):
+            value = tl.load(line + tl.load(index + taps + tap, live, 0))
+            logit += tl.load(weight + taps + tap, live, 0.0) * value
+        best, peak = tl.where(logit > peak, kind, best), tl.maximum(logit, peak)
+    tl.store(out + row * full_width + x, best, live)
 
 
 def _mask_like(logits: Tensor, index: Tensor, weight: Tensor) -> Tensor:
@@ -39,16 +34,8 @@ def _mask_like(logits: Tensor, index: Tensor, weight: Tensor) -> Tensor:
 def argmax(logits: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     out = _mask_like(logits, index, weight)
     with torch.cuda.device_of(logits):
-        argmax_kernel[(triton.cdiv(out.numel(), _BLOCK),)](
-            logits.contiguous(),
-            index,
-            weight,
-            out,
-            *logits.shape,
-            *index.shape,
-            _BLOCK,
-            _CLASSES,
-            num_warps=8,
+        argmax_kernel[len(out), triton.cdiv(len(index), _BLOCK)](
+            logits.mT.contiguous(), index, weight, out, *logits.shape[1:], *index.shape, _BLOCK
         )
     return out
 

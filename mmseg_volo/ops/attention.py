@@ -211,11 +211,20 @@ def biased_attention(
     """
     if not exporting():
         return _attend(query, key, value, 1.0, *bias)
-    dense = (bias.strips[:, bias.index] * bias.weight[..., None, None]).sum(3).transpose(2, 3)
-    logits = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + dense.flatten(3).flatten(1, 2)
+    logits = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + bias.dense()
     weights = logits.softmax(-1)
     lse = logits.amax(-1) - weights.amax(-1).log()
     return (weights @ value.transpose(1, 2)).transpose(1, 2), lse.mT
+
+
+def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBias) -> Tensor:
+    """The first result of `biased_attention`."""
+    terms = query.shape[2] * query.shape[1] ** 2 * bias.index.shape[2]
+    if query.is_cpu or terms > chunk_elements(query, on_cpu=0):
+        return biased_attention(query, key, value, bias)[0]
+    query, key, value = (x.to(value.dtype).transpose(1, 2) for x in (query, key, value))
+    mask = bias.dense().to(value.dtype)[None]
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=1.0).transpose(1, 2)
 
 
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

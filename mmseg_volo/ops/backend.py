@@ -2,7 +2,11 @@
 
 import os
 import platform
+import shutil
+import sysconfig
+from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,13 +22,35 @@ def exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def uses_triton(x: Tensor) -> bool:
-    """What `MMSEG_VOLO_BACKEND` asks for. Kernels unproven on a GPU are never `auto`."""
+def chosen_backend() -> str:
     choice = os.environ.get("MMSEG_VOLO_BACKEND") or "auto"
     if choice not in ("auto", "torch", "triton"):
         raise UserError(f"MMSEG_VOLO_BACKEND={choice} must be auto, torch or triton.")
-    if choice != "triton" or exporting():
+    return choice
+
+
+@cache
+def _suits_the_kernels(device: torch.device) -> bool:
+    """An NVIDIA card from Ampere on, and the C compiler that Triton builds its launcher with."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    recent = torch.version.cuda and torch.cuda.get_device_capability(device) >= (8, 0)
+    return bool(_HAS_TRITON and compiler and headers and recent)
+
+
+@torch.compiler.assume_constant_result
+def _auto_picks_triton(device: torch.device) -> bool:
+    # The kernels' atomic sums come in no fixed order.
+    repeatable = torch.are_deterministic_algorithms_enabled()
+    return device.type == "cuda" and not repeatable and _suits_the_kernels(device)
+
+
+def uses_triton(x: Tensor) -> bool:
+    """What `MMSEG_VOLO_BACKEND` asks for."""
+    if (choice := chosen_backend()) == "torch" or exporting():
         return False
+    if choice == "auto":
+        return x.dtype != torch.float64 and _auto_picks_triton(x.device)
     runs_here = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
     if not _HAS_TRITON or not runs_here or x.dtype == torch.float64:
         raise UserError(

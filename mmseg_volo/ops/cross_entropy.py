@@ -8,7 +8,8 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements, uses_triton
-from mmseg_volo.ops.resample import bilinear_map, bilinear_matrix, constant
+from mmseg_volo.ops.memory import constant
+from mmseg_volo.ops.resample import bilinear_map, bilinear_matrix
 
 
 @lru_cache(maxsize=8)

@@ -1,64 +1,52 @@
-"""Upsampling with cross-entropy in Triton. Of full size, only one float per pixel is written.
-
-Each axis is a table of taps (`resample.taps_of`). Classes come `CLASSES` at a time.
-"""
+"""Upsampling with cross-entropy in Triton. Of full size, only one float per pixel is written."""
 
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmseg_volo.ops.resample import bilinear_matrix, taps_of
+from mmseg_volo.ops.memory import constant
+from mmseg_volo.ops.resample import bilinear_matrix, tap_tables, taps_of
 
-_BLOCK, _CLASSES = 32, 32
+_BLOCK, _MOST_CLASSES = 256, 256
 
 
 @triton.jit
-def _upsampled(source, image, y, x, kind, live):
-    """(BLOCK, CLASSES) logits of the full-size pixels (y, x), from two taps on each axis."""
-    logits, rows, row_weights, columns, column_weights, height, width, classes = source
-    total = tl.zeros((x.shape[0], kind.shape[0]), tl.float32)
-    mask = live[:, None] & (kind < classes)[None, :]
-    for corner in tl.static_range(4):
-        down, across = 2 * y + corner // 2, 2 * x + corner % 2
-        cell = (image * height + tl.load(rows + down, live, 0)) * width + tl.load(
-            columns + across, live, 0
-        )
-        share = tl.load(row_weights + down, live, 0.0) * tl.load(column_weights + across, live, 0.0)
-        total += share[:, None] * tl.load(
-            logits + cell[:, None] * classes + kind[None, :], mask, 0.0
-        ).to(tl.float32)
-    return tl.where((kind < classes)[None, :], total, float("-inf"))
+def _two_taps(index, weight, place):
+    first, second = 2 * place, 2 * place + 1
+    return (
+        tl.load(index + first), tl.load(index + second),
+        tl.load(weight + first), tl.load(weight + second),
+    )  # fmt: skip
 
 
 @triton.jit
 def loss_kernel(
-    logits, labels, weights, rows, row_weights, columns, column_weights, lse, losses, hits,
-    images, height, width, classes, full_height, full_width,
-    BLOCK: tl.constexpr, CLASSES: tl.constexpr,
+    planes, labels, weights, rows, row_weights, columns, column_weights, lse, losses, hits,
+    height, width, classes, full_height, full_width, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    program = tl.program_id(0).to(tl.int64)
-    pixel = program * BLOCK + tl.arange(0, BLOCK)
-    image, y, x = (
-        pixel // full_width // full_height,
-        pixel // full_width % full_height,
-        pixel % full_width,
-    )
-    live = image < images
-    source = (logits, rows, row_weights, columns, column_weights, height, width, classes)
-    label = tl.load(labels + pixel, live, -1)
-    peak, total = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    chosen = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, classes, CLASSES):
-        kind = first + tl.arange(0, CLASSES)
-        part = _upsampled(source, image, y, x, kind, live)
-        new_peak = tl.maximum(peak, tl.max(part, 1))
-        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(part - new_peak[:, None]), 1)
-        chosen += tl.sum(tl.where(kind[None, :] == label[:, None], part, 0.0), 1)
-        peak = new_peak
+    """A thread takes one full-size pixel through the planes of all classes."""
+    program, runs = tl.program_id(0), tl.cdiv(full_height * full_width, BLOCK)
+    image, place = (program // runs).to(tl.int64), program % runs * BLOCK + tl.arange(0, BLOCK)
+    live = place < full_height * full_width
+    top, bottom, of_top, of_bottom = _two_taps(rows, row_weights, place // full_width % full_height)
+    left, right, of_left, of_right = _two_taps(columns, column_weights, place % full_width)
+    pixel = image * full_height * full_width + place
+    label = tl.load(labels + pixel, live, -1).to(tl.int32)
+    peak, total = tl.full((BLOCK,), -1e30, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    chosen, plane = tl.zeros((BLOCK,), tl.float32), planes + image * classes * height * width
+    for kind in range(classes):
+        upper, lower = plane + top * width, plane + bottom * width
+        logit = of_top * (of_left * tl.load(upper + left) + of_right * tl.load(upper + right))
+        logit += of_bottom * (of_left * tl.load(lower + left) + of_right * tl.load(lower + right))
+        smaller = tl.exp(-tl.abs(logit - peak))
+        total = tl.where(logit > peak, total * smaller + 1, total + smaller)
+        peak, chosen = tl.maximum(peak, logit), tl.where(label == kind, logit, chosen)
+        plane += height * width
     own_lse = peak + tl.log(total)
     tl.store(lse + pixel, own_lse, live)
     tl.store(losses + program, tl.sum((own_lse - chosen) * tl.load(weights + pixel, live, 0.0), 0))
@@ -66,46 +54,75 @@ def loss_kernel(
 
 
 @triton.jit
+def _three_cells(logits, cell, step, place, length, live):
+    """The logits of a cell and of its two neighbours along one axis."""
+    before = tl.load(logits + cell - step, live & (place > 0), 0.0).to(tl.float32)
+    after = tl.load(logits + cell + step, live & (place < length - 1), 0.0).to(tl.float32)
+    return before, tl.load(logits + cell, live, 0.0).to(tl.float32), after
+
+
+@triton.jit
+def _blend(shares, cells):
+    return (
+        tl.load(shares) * cells[0] + tl.load(shares + 1) * cells[1] + tl.load(shares + 2) * cells[2]
+    )
+
+
+@triton.jit
 def grad_kernel(
-    logits, labels, weights, rows, row_weights, columns, column_weights, lse, upstream, grad,
+    logits, labels, weights, lse, upstream, grad,
     row_users, row_shares, column_users, column_shares, row_taps, column_taps,
-    images, height, width, classes, full_height, full_width,
-    BLOCK: tl.constexpr, CLASSES: tl.constexpr,
+    height, width, classes, full_height, full_width, CLASSES: tl.constexpr,
 ):  # fmt: skip
-    """Each small cell gathers from the full-size pixels that read it, so no atomics are needed."""
-    program, runs = tl.program_id(0).to(tl.int64), tl.cdiv(classes, CLASSES)
-    cell = program // runs * BLOCK + tl.arange(0, BLOCK)
-    kind = program % runs * CLASSES + tl.arange(0, CLASSES)
+    """A small cell gathers from the full-size pixels that read it, so no atomics are needed.
+
+    Their logits all come from the 3x3 cells around it, which stay in registers.
+    """
+    cell, kind = tl.program_id(0).to(tl.int64), tl.program_id(1) * CLASSES + tl.arange(0, CLASSES)
     image, row, column = cell // width // height, cell // width % height, cell % width
-    live = image < images
-    source = (logits, rows, row_weights, columns, column_weights, height, width, classes)
-    total = tl.zeros((BLOCK, CLASSES), tl.float32)
-    for tap in range(row_taps * column_taps):
-        down, across = row * row_taps + tap // column_taps, column * column_taps + tap % column_taps
-        y, x = tl.load(row_users + down), tl.load(column_users + across)
-        pixel = (image * full_height + y) * full_width + x
-        share = tl.load(row_shares + down) * tl.load(column_shares + across)
-        share *= tl.load(weights + pixel, live, 0.0)
-        part = _upsampled(source, image, y, x, kind, live)
-        softmax = tl.exp(part - tl.load(lse + pixel, live, 0.0)[:, None])
-        is_label = kind[None, :] == tl.load(labels + pixel, live, -1)[:, None]
-        total += share[:, None] * (softmax - is_label.to(tl.float32))
-    mask = live[:, None] & (kind < classes)[None, :]
-    tl.store(grad + cell[:, None] * classes + kind[None, :], total * tl.load(upstream), mask)
+    own, live, step = cell * classes + kind, kind < classes, width * classes
+    left = _three_cells(logits, own - classes, step, row, height, live & (column > 0))
+    middle = _three_cells(logits, own, step, row, height, live)
+    right = _three_cells(logits, own + classes, step, row, height, live & (column < width - 1))
+    total = tl.zeros((CLASSES,), tl.float32)
+    row_users, row_shares = row_users + row * row_taps, row_shares + 3 * row * row_taps
+    column_users += column * column_taps
+    column_shares += 3 * column * column_taps
+    for down in range(row_taps):
+        shares = row_shares + 3 * down
+        line = _blend(shares, left), _blend(shares, middle), _blend(shares, right)
+        start = (image * full_height + tl.load(row_users + down)) * full_width
+        for across in tl.range(column_taps, loop_unroll_factor=4):
+            pixel = start + tl.load(column_users + across)
+            logit = _blend(column_shares + 3 * across, line)
+            share = tl.load(shares + 1) * tl.load(column_shares + 3 * across + 1)
+            # The bound keeps the tables' padding, whose share is zero, finite.
+            softmax = tl.exp(tl.minimum(logit - tl.load(lse + pixel), 0.0))
+            softmax = tl.where(kind == tl.load(labels + pixel).to(tl.int32), softmax - 1, softmax)
+            total += share * tl.load(weights + pixel) * softmax
+    tl.store(grad + own, total * tl.load(upstream), live)
 
 
 @lru_cache(maxsize=32)
-def _axis(size_in: int, size_out: int, align_corners: bool, device: torch.device) -> list[tuple]:
-    """The two taps of each full-size position, and the positions that each small one feeds."""
+def _taps(size_in: int, size_out: int, align_corners: bool, device: torch.device) -> tuple:
+    """The two small positions that each full-size one reads, and their weights."""
+    return taps_of(bilinear_matrix(size_in, size_out, align_corners), device, at_least=2)
+
+
+@lru_cache(maxsize=32)
+def _users(size_in: int, size_out: int, align_corners: bool, device: torch.device) -> tuple:
+    """The full-size positions that read each small one, and their weights for the three around it."""
     matrix = bilinear_matrix(size_in, size_out, align_corners)
-    return [taps_of(matrix, device, at_least=2), taps_of(matrix.T.tocsr(), device)]
+    users, weight = tap_tables(matrix.T.tocsr())
+    around = np.arange(size_in)[:, None, None] + np.arange(3)
+    shares = np.pad(matrix.toarray(), ((0, 0), (1, 1)))[users[..., None], around]
+    shares[weight == 0] = 0
+    return constant(users, device, torch.int32), constant(shares, device, torch.float32)
 
 
-def _axes(logits: Tensor, labels: Tensor, align_corners: bool) -> list[tuple[Tensor, ...]]:
-    rows, columns = (
-        _axis(logits.shape[i], labels.shape[i], align_corners, logits.device) for i in (1, 2)
-    )
-    return [of_rows + of_columns for of_rows, of_columns in zip(rows, columns)]
+def _both_axes(tables: Any, logits: Tensor, labels: Tensor, align_corners: bool) -> list[Tensor]:
+    sizes = zip(logits.shape[1:3], labels.shape[1:])
+    return [table for size in sizes for table in tables(*size, align_corners, logits.device)]
 
 
 @torch.library.custom_op("mmseg_volo::cross_entropy", mutates_args=())
@@ -113,26 +130,14 @@ def cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the number of correct pixels, and each pixel's log-sum-exp."""
-    programs = triton.cdiv(labels.numel(), _BLOCK)
+    programs = len(labels) * triton.cdiv(labels.shape[1:].numel(), _BLOCK)
     lse, losses = weights.new_empty(labels.shape), weights.new_empty(programs)
     hits = labels.new_empty(programs, dtype=torch.int32)
-    inputs, taps = (
-        [x.contiguous() for x in (logits, labels, weights)],
-        _axes(logits, labels, align_corners)[0],
-    )
+    inputs = [x.contiguous() for x in (logits.movedim(3, 1), labels, weights)]
+    taps = _both_axes(_taps, logits, labels, align_corners)
+    sizes = (*logits.shape[1:], *labels.shape[1:])
     with torch.cuda.device_of(logits):
-        loss_kernel[(programs,)](
-            *inputs,
-            *taps,
-            lse,
-            losses,
-            hits,
-            *logits.shape,
-            *labels.shape[1:],
-            _BLOCK,
-            _CLASSES,
-            num_warps=8,
-        )
+        loss_kernel[(programs,)](*inputs, *taps, lse, losses, hits, *sizes, _BLOCK, num_warps=8)
     return losses.sum(), hits.sum(), lse
 
 
@@ -145,18 +150,13 @@ def _cross_entropy_backward(
     lse: Tensor,
     align_corners: bool,
 ) -> Tensor:
-    inputs, grad = (
-        [x.contiguous() for x in (logits, labels, weights)],
-        logits.new_empty(logits.shape),
-    )
-    taps, users = _axes(logits, labels, align_corners)
-    programs = triton.cdiv(logits.shape[:3].numel(), _BLOCK) * triton.cdiv(
-        logits.shape[3], _CLASSES
-    )
-    sizes = (users[0].shape[1], users[2].shape[1], *logits.shape, *labels.shape[1:])
+    inputs = [x.contiguous() for x in (logits, labels, weights)]
+    grad, users = logits.new_empty(logits.shape), _both_axes(_users, logits, labels, align_corners)
+    run = min(triton.next_power_of_2(logits.shape[3]), _MOST_CLASSES)
+    sizes = (users[0].shape[1], users[2].shape[1], *logits.shape[1:], *labels.shape[1:])
     with torch.cuda.device_of(logits):
-        grad_kernel[(programs,)](
-            *inputs, *taps, lse, upstream, grad, *users, *sizes, _BLOCK, _CLASSES, num_warps=8
+        grad_kernel[logits.shape[:3].numel(), triton.cdiv(logits.shape[3], run)](
+            *inputs, lse, upstream, grad, *users, *sizes, run, num_warps=1
         )
     return grad
 

@@ -94,7 +94,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if not tuned_for_cpu(x):
         dtype = compute_dtype(x)  # cast here, or autocast's own copy is kept for backward
-        return F.linear(cheap(lambda x: x.to(dtype), x), weight, bias)
+        return F.linear(x if x.dtype == dtype else cheap(lambda x: x.to(dtype), x), weight, bias)
     if needs_grad(x, weight, bias):
         return _Linear.apply(x, weight, bias)
     return _onednn(x, weight, bias)

@@ -1,4 +1,4 @@
-"""Avoiding page faults on CPUs, where fresh memory costs more than the arithmetic done in it."""
+"""Memory that outlives a call: constants, and buffers that spare a CPU its page faults."""
 
 import ctypes
 import math
@@ -7,6 +7,7 @@ import platform
 import sys
 import threading
 from functools import cache
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,6 +21,20 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
 _pool: list[np.ndarray] = []
 _pool_lock = threading.Lock()
+_constants: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+def constant(array: np.ndarray, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor that is safe to cache, even if it is first wanted under inference mode."""
+    with torch.inference_mode(False):
+        tensor = torch.as_tensor(array).to(device, dtype)
+    _constants[id(tensor)] = tensor
+    return tensor
+
+
+def live_constants() -> list[Tensor]:
+    """For a CUDA graph to hold: it goes on reading them after their caches have let go."""
+    return list(_constants.values())
 
 
 @cache

@@ -67,11 +67,12 @@ def outlook_attention(value: Tensor, logits: Tensor) -> Tensor:
     Returns:
         (B, H, W, heads, D).
     """
+    logits = logits * value.shape[4] ** -0.5
     if uses_triton(value):
         from mmseg_volo.ops.outlook_triton import outlook
 
-        return outlook(value, logits)
+        return outlook(value, logits.softmax(5, torch.float32))
     # A softmax over a leading axis is vectorised; over a last axis of nine it is not.
-    weights = (logits * value.shape[4] ** -0.5).movedim(5, 0).softmax(0).movedim(0, 5)
+    weights = logits.movedim(5, 0).softmax(0).movedim(0, 5)
     weights = cheap(lambda w: w.to(value.dtype).contiguous(), weights)
     return _Fold.apply(weights @ cheap(_Gather.apply, value), *value.shape[1:3])

@@ -1,6 +1,6 @@
 """Outlook attention in Triton. Every output is gathered by one program, so there are no atomics.
 
-A window's nine places are padded to 16 lanes. `WIDTH` is the head's width, padded to `LANES`.
+A program takes `BLOCK` windows of one head, whose `WIDTH` is padded to `LANES`.
 """
 
 from typing import Any
@@ -10,125 +10,113 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 4  # pixels or windows per program
+_BLOCK = 64
 
 
 @triton.jit
-def _load_windows(x, image, row, column, head, live, height, width, heads, WIDTH, LANES):
-    """(block, 16, LANES): the pixels of the windows at `row` and `column`, zero outside the map."""
-    place, lane = tl.arange(0, 16)[None, :], tl.arange(0, LANES)[None, None, :]
-    y, z = 2 * row[:, None] + place // 3 - 1, 2 * column[:, None] + place % 3 - 1
-    inside = live[:, None] & (place < 9) & (y >= 0) & (y < height) & (z >= 0) & (z < width)
-    start = (((image[:, None] * height + y) * width + z) * heads + head) * WIDTH
-    mask = inside[:, :, None] & (lane < WIDTH)
-    return tl.load(x + start[:, :, None] + lane, mask, 0.0).to(tl.float32)
+def _place(program, images, height, width, heads, BLOCK):
+    """This program's windows as images, rows and columns, then its head and the map's sizes."""
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    cell = program // heads * BLOCK + tl.arange(0, BLOCK)
+    image, row, column = cell // columns // rows, cell // columns % rows, cell % columns
+    return image.to(tl.int64), row, column, program % heads, images, height, width, heads
 
 
 @triton.jit
-def _softmax_of_row(logits, start, live, scale):
-    """(block, 16) weights and their log-sum-exp, from nine adjacent logits."""
-    place = tl.arange(0, 16)[None, :]
-    row = tl.load(logits + start[:, None] + place, live[:, None] & (place < 9), 0.0)
-    row = tl.where(place < 9, row.to(tl.float32) * scale, float("-inf"))
-    peak = tl.max(row, 1)
-    weights = tl.exp(row - peak[:, None])
-    total = tl.sum(weights, 1)
-    return weights / total[:, None], peak + tl.log(total)
+def _pixels(x, at, down, across, WIDTH, LANES):
+    """Pointers to the pixels this far from the windows' centres, and which are in the map."""
+    image, row, column, head, images, height, width, heads = at
+    y, z, lane = 2 * row + down, 2 * column + across, tl.arange(0, LANES)[None, :]
+    inside = (image < images) & (y >= 0) & (y < height) & (z >= 0) & (z < width)
+    start = (((image * height + y) * width + z) * heads + head) * WIDTH
+    return x + start[:, None] + lane, inside[:, None] & (lane < WIDTH)
+
+
+@triton.jit
+def _load(x, at, down, across, WIDTH, LANES):
+    pointers, mask = _pixels(x, at, down, across, WIDTH, LANES)
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _window(weights, at, down, across):
+    """Pointers to the 81 weights of the windows this many further on, and which exist."""
+    image, row, column, head, images, height, width, heads = at
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    start = (((image * rows + row + down) * columns + column + across) * heads + head) * 81
+    return weights + start, (image < images) & (row + down < rows) & (column + across < columns)
 
 
 @triton.jit
 def mix_kernel(
-    x, logits, lse, out, images, height, width, heads, scale,
+    x, weights, out, images, height, width, heads,
     WIDTH: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, ADJOINT: tl.constexpr,
 ):  # fmt: skip
-    """Each pixel sums what its one to four windows send it. `ADJOINT` transposes the weights."""
-    program = tl.program_id(0).to(tl.int64)
-    head, pixel = program % heads, program // heads * BLOCK + tl.arange(0, BLOCK)
-    image, y, z = pixel // width // height, pixel // width % height, pixel % width
-    rows, columns = (height + 1) // 2, (width + 1) // 2
-    place, lane = tl.arange(0, 16)[None, :], tl.arange(0, LANES)[None, :]
+    """Four programs share a run of windows, each taking one pixel of their 2x2 cells.
+
+    It lies in one window on an even axis, in two on an odd one. `ADJOINT` transposes the weights.
+    """
+    program = tl.program_id(0)
+    at = _place(program // 4, images, height, width, heads, BLOCK)
+    odd_row, odd_column = program // 2 % 2, program % 2
     total = tl.zeros((BLOCK, LANES), tl.float32)
-    for corner in range(4):
-        row, column = y // 2 + corner // 2, z // 2 + corner % 2
-        live = (image < images) & (corner // 2 <= y % 2) & (corner % 2 <= z % 2)
-        live = live & (row < rows) & (column < columns)
-        window = ((image * rows + row) * columns + column) * heads + head
-        own = (y - 2 * row + 1) * 3 + z - 2 * column + 1
-        if ADJOINT:
-            mask, outputs = live[:, None] & (place < 9), window[:, None] * 9 + place
-            column_logits = tl.load(logits + outputs * 9 + own[:, None], mask, 0.0)
-            weights = tl.exp(
-                column_logits.to(tl.float32) * scale - tl.load(lse + outputs, mask, 0.0)
-            )
-        else:
-            weights, _ = _softmax_of_row(logits, (window * 9 + own) * 9, live, scale)
-        pixels = _load_windows(
-            x, image, row, column, head, live, height, width, heads, WIDTH, LANES
-        )
-        total += tl.sum(weights[:, :, None] * pixels, 1)
-    target = out + (pixel[:, None] * heads + head) * WIDTH + lane
-    tl.store(target, total, (image[:, None] < images) & (lane < WIDTH))
+    for down in range(odd_row + 1):
+        for across in range(odd_column + 1):
+            window, live = _window(weights, at, down, across)
+            own = (odd_row - 2 * down + 1) * 3 + odd_column - 2 * across + 1
+            for j in tl.static_range(9):
+                weight = tl.load(window + (9 * j + own if ADJOINT else 9 * own + j), live, 0.0)
+                pixel = _load(x, at, 2 * down + j // 3 - 1, 2 * across + j % 3 - 1, WIDTH, LANES)
+                total += weight[:, None] * pixel
+    target, mask = _pixels(out, at, odd_row, odd_column, WIDTH, LANES)
+    tl.store(target, total, mask)
 
 
 @triton.jit
-def logits_grad_kernel(
-    value, logits, grad, logits_grad, lse, images, height, width, heads, scale,
+def weights_grad_kernel(
+    value, grad, weights_grad, images, height, width, heads,
     WIDTH: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    program = tl.program_id(0).to(tl.int64)
-    head, cell = program % heads, program // heads * BLOCK + tl.arange(0, BLOCK)
-    rows, columns = (height + 1) // 2, (width + 1) // 2
-    image, row, column = cell // columns // rows, cell // columns % rows, cell % columns
-    live, place, lane = image < images, tl.arange(0, 16)[None, :], tl.arange(0, LANES)[None, :]
-    values = _load_windows(
-        value, image, row, column, head, live, height, width, heads, WIDTH, LANES
-    )
+    at = _place(tl.program_id(0), images, height, width, heads, BLOCK)
+    window, live = _window(weights_grad, at, 0, 0)
+    place = tl.arange(0, 16)[None, :]
     for output in range(9):
-        y, z = 2 * row + output // 3 - 1, 2 * column + output % 3 - 1
-        inside = live & (y >= 0) & (y < height) & (z >= 0) & (z < width)
-        start = (((image * height + y) * width + z) * heads + head) * WIDTH
-        upstream = tl.load(grad + start[:, None] + lane, inside[:, None] & (lane < WIDTH), 0.0)
-        own = (cell * heads + head) * 9 + output
-        weights, own_lse = _softmax_of_row(logits, own * 9, live, scale)
-        dots = tl.sum(values * upstream.to(tl.float32)[:, None, :], 2)
-        result = weights * (dots - tl.sum(weights * dots, 1)[:, None]) * scale
-        tl.store(logits_grad + own[:, None] * 9 + place, result, live[:, None] & (place < 9))
-        tl.store(lse + own, own_lse, live)
+        upstream = _load(grad, at, output // 3 - 1, output % 3 - 1, WIDTH, LANES)
+        dots = tl.zeros((BLOCK, 16), tl.float32)
+        for j in tl.static_range(9):
+            dot = tl.sum(upstream * _load(value, at, j // 3 - 1, j % 3 - 1, WIDTH, LANES), 1)
+            dots = tl.where(place == j, dot[:, None], dots)
+        tl.store(window[:, None] + 9 * output + place, dots, live[:, None] & (place < 9))
 
 
-def _launch(kernel: Any, items: int, like: Tensor, *tensors: Tensor, **flags: bool) -> None:
-    *sizes, width = like.shape
-    lanes = triton.next_power_of_2(width)
-    with torch.cuda.device_of(like):
-        kernel[(triton.cdiv(items, _BLOCK) * sizes[3],)](
-            *tensors, *sizes, width**-0.5, WIDTH=width, LANES=lanes, BLOCK=_BLOCK, **flags
-        )
+def _launch(kernel: Any, parts: int, weights: Tensor, *tensors: Tensor, **flags: bool) -> None:
+    *sizes, width = tensors[0].shape
+    programs = triton.cdiv(weights.shape[:3].numel(), _BLOCK) * sizes[3] * parts
+    with torch.cuda.device_of(weights):
+        kernel[(programs,)](*tensors, *sizes, width, triton.next_power_of_2(width), _BLOCK, **flags)
 
 
 @torch.library.custom_op("mmseg_volo::outlook", mutates_args=())
-def outlook(value: Tensor, logits: Tensor) -> Tensor:
-    value, logits, out = value.contiguous(), logits.contiguous(), value.new_empty(value.shape)
-    _launch(mix_kernel, value.shape[:3].numel(), value, value, logits, logits, out, ADJOINT=False)
+def outlook(value: Tensor, weights: Tensor) -> Tensor:
+    value, weights, out = value.contiguous(), weights.contiguous(), value.new_empty(value.shape)
+    _launch(mix_kernel, 4, weights, value, weights, out, ADJOINT=False)
     return out
 
 
 @torch.library.custom_op("mmseg_volo::outlook_backward", mutates_args=())
-def _outlook_backward(grad: Tensor, value: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    grad, value, logits = grad.contiguous(), value.contiguous(), logits.contiguous()
-    value_grad, logits_grad = _grads_like(grad, value, logits)
-    lse = logits.new_empty(logits.shape[:5], dtype=torch.float32)
-    _launch(
-        logits_grad_kernel, logits.shape[:3].numel(), value, value, logits, grad, logits_grad, lse
-    )
-    _launch(mix_kernel, value.shape[:3].numel(), value, grad, logits, lse, value_grad, ADJOINT=True)
-    return value_grad, logits_grad
+def _outlook_backward(grad: Tensor, value: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    grad, value, weights = grad.contiguous(), value.contiguous(), weights.contiguous()
+    value_grad, weights_grad = _grads_like(grad, value, weights)
+    _launch(weights_grad_kernel, 1, weights, value, grad, weights_grad)
+    _launch(mix_kernel, 4, weights, grad, weights, value_grad, ADJOINT=True)
+    return value_grad, weights_grad
 
 
-def _grads_like(grad: Tensor, value: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    return value.new_empty(value.shape), logits.new_empty(logits.shape)
+def _grads_like(grad: Tensor, value: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    return value.new_empty(value.shape), weights.new_empty(weights.shape)
 
 
-outlook.register_fake(lambda value, logits: value.new_empty(value.shape))
+outlook.register_fake(lambda value, weights: value.new_empty(value.shape))
 _outlook_backward.register_fake(_grads_like)
 outlook.register_autograd(
     lambda ctx, grad: _outlook_backward(grad, *ctx.saved_tensors),

@@ -4,6 +4,7 @@ Each axis has few distinct query-to-key offsets, and resizing is linear and sepa
 runs on one table of (row offset, column offset), and each axis reads it through up to four taps.
 """
 
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import at_least_float32, exporting
-from mmseg_volo.ops.resample import bilinear_matrix, constant, taps_of
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements, exporting
+from mmseg_volo.ops.memory import constant
+from mmseg_volo.ops.resample import bilinear_matrix, tap_tables
 
 
 class BiasAxis(NamedTuple):
@@ -31,6 +33,11 @@ class PositionBias(NamedTuple):
     strips: Tensor  # (heads, entries, W, key columns)
     index: Tensor  # type: ignore[assignment]
     weight: Tensor
+
+    def dense(self) -> Tensor:
+        """(heads, pixels, keys)."""
+        mixed = (self.strips[:, self.index] * self.weight[..., None, None]).sum(3)
+        return mixed.transpose(2, 3).flatten(3).flatten(1, 2)
 
 
 @torch.compiler.disable
@@ -53,47 +60,60 @@ def _bias_axis(
     coordinates = np.sign(distance) * np.log2(1 + np.abs(distance)) / 3
 
     mix = sparse.kron(bilinear_matrix(grid, size), bilinear_matrix(cells, size // ratio), "csr")
-    pairs, weight = taps_of(mix, device, dtype)
-    with torch.inference_mode(False):
-        index, shape = constant(entry, device, torch.int64)[pairs], (size, size // ratio, -1)
-        return BiasAxis(constant(coordinates, device, dtype), index.view(shape), weight.view(shape))
+    pairs, weight = (table.reshape(size, size // ratio, -1) for table in tap_tables(mix))
+    return BiasAxis(
+        constant(coordinates, device, dtype),
+        constant(entry[pairs], device, torch.int64),
+        constant(weight, device, dtype),
+    )
 
 
-def _table(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    """`fc2(ReLU(fc1([y, x])))` for all pairs, as (xs, heads, ys).
+def _tables(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    """`fc2(ReLU(fc1([y, x])))` for all pairs and a stack of MLPs, as (xs, MLPs, heads, ys).
 
     Along a row of the table each hidden unit switches on or off once, so the row is piecewise
     linear. Adding each unit's line at its switch and taking a running sum gives the row without
     ever forming the (ys, xs, 512) hidden layer.
     """
+    first = torch.cat([w1, b1[..., None]], 2).permute(2, 0, 1)[:, :, None]  # (3, MLPs, 1, units)
     if exporting():  # a constant, which the runtime folds once
-        hidden = (xs[:, None, None] * w1[:, 1] + (ys[:, None] * w1[:, 0] + b1)).relu()
-        return F.linear(hidden, w2, b2).transpose(1, 2)
+        hidden = (xs[:, None, None, None] * first[1] + (ys[:, None] * first[0] + first[2])).relu()
+        return w2 @ hidden.mT + b2[..., None]
     with torch.no_grad():
-        roots = -(ys[:, None] * w1[:, 0] + b1) / w1[:, 1]
-        switches = torch.searchsorted(xs, roots)
-        falling = w1[:, 1].signbit()
-    lines = (torch.stack([w1[:, 0], w1[:, 1], b1])[:, None] * w2)[
-        :, :, None
-    ]  # (3, heads, 1, units)
-    at_start = (lines * falling).sum(-1, keepdim=True)
-    shape = (*lines.shape[:2], ys.shape[0], -1)
-    steps = lines.new_zeros(*shape[:3], xs.shape[0] + 1).scatter_add(
-        3, switches.expand(shape), torch.where(falling, -lines, lines).expand(shape)
-    )
-    per_y, per_x, offset = steps[..., :-1].cumsum(3) + at_start
-    return (per_y * ys[:, None] + per_x * xs + offset + b2[:, None, None]).permute(2, 0, 1)
+        switches = torch.searchsorted(xs, -(ys[:, None] * first[0] + first[2]) / first[1])
+        falling = first[1].signbit()
+    lines = first * w2  # (3, MLPs, heads, units)
+    at_start = (lines * falling).sum(-1)[..., None, None]
+    shape = (*lines.shape[:3], len(ys), -1)
+    changes = torch.where(falling, -lines, lines)[..., None, :].expand(shape)
+    steps = lines.new_zeros(*shape[:4], len(xs) + 1)
+    steps = steps.scatter_add_(4, switches[:, None].expand(shape), changes)
+    per_y, per_x, offset = steps[..., :-1].cumsum(4) + at_start
+    return (per_y * ys[:, None] + per_x * xs + offset + b2[..., None, None]).permute(3, 0, 1, 2)
 
 
 @torch.compiler.disable
-def position_bias(rows: BiasAxis, columns: BiasAxis, *mlp: Tensor) -> PositionBias:
-    """`mlp` is the weight and bias of `cpb_fc1`, then those of `cpb_fc2`."""
-    table = _table(rows.coordinates, columns.coordinates, *map(at_least_float32, mlp))
+def _strips(rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]]) -> Tensor:
+    stacked = (at_least_float32(torch.stack(tensors)) for tensors in zip(*mlps))
+    tables = _tables(rows.coordinates, columns.coordinates, *stacked)
     index, weight = columns.index.flatten(0, 1), columns.weight.flatten(0, 1)
-    entries = table.flatten(1).contiguous()
+    entries = tables.flatten(1).contiguous()
     if exporting():
         strips = (entries[index] * weight[..., None]).sum(1)
     else:
         strips = F.embedding_bag(index, entries, mode="sum", per_sample_weights=weight)
-    strips = strips.t().contiguous().view(*table.shape[1:], *columns.index.shape[:2])
-    return PositionBias(strips, rows.index, rows.weight)
+    return strips.t().contiguous().view(*tables.shape[1:], *columns.index.shape[:2])
+
+
+def position_biases(
+    rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]]
+) -> Iterator[PositionBias]:
+    """Each block's bias, from the weight and bias of its `cpb_fc1` and then of its `cpb_fc2`.
+
+    Small ones are made several at once, since their cost is in the number of operators.
+    """
+    each = len(mlps[0][3]) * len(rows.coordinates) * columns.index.shape[:2].numel()
+    count = 1 if exporting() else max(chunk_elements(rows.weight, on_cpu=2**22) // each // 8, 1)
+    for first in range(0, len(mlps), count):
+        for strips in _strips(rows, columns, mlps[first : first + count]).unbind():
+            yield PositionBias(strips, rows.index, rows.weight)

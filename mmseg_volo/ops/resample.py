@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import exporting
-from mmseg_volo.ops.memory import PIECE, empty, is_large
+from mmseg_volo.ops.memory import PIECE, constant, empty, is_large
 
 
 def bilinear_matrix(size_in: int, size_out: int, align_corners: bool = False) -> sparse.csr_array:
@@ -29,24 +29,20 @@ def bilinear_matrix(size_in: int, size_out: int, align_corners: bool = False) ->
     return matrix
 
 
-def constant(array: np.ndarray, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A tensor that is safe to cache, even if it is first wanted under inference mode."""
-    with torch.inference_mode(False):
-        return torch.as_tensor(array).to(device, dtype)
-
-
-def taps_of(
-    matrix: sparse.csr_array,
-    device: torch.device,
-    dtype: torch.dtype = torch.float32,
-    at_least: int = 1,
-) -> tuple[Tensor, Tensor]:
+def tap_tables(matrix: sparse.csr_array, at_least: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Each row's columns and weights as (rows, taps) tables, padded with weight zero."""
     counts = np.diff(matrix.indptr)
     used = np.arange(max(counts.max(), at_least)) < counts[:, None]
     index, weight = np.zeros(used.shape, int), np.zeros(used.shape)
     index[used], weight[used] = matrix.indices, matrix.data
-    return constant(index, device, torch.int64), constant(weight, device, dtype)
+    return index, weight
+
+
+def taps_of(
+    matrix: sparse.csr_array, device: torch.device, at_least: int = 1
+) -> tuple[Tensor, Tensor]:
+    index, weight = tap_tables(matrix, at_least)
+    return constant(index, device, torch.int32), constant(weight, device, torch.float32)
 
 
 class SparseProduct:
@@ -81,6 +77,7 @@ class AxisMap:
         self.matrix = sparse.csr_array(matrix)
         self._bags: dict[tuple, SparseProduct] = {}
         self._taps: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._dense: dict[tuple, Tensor] = {}
 
     def taps(self, device: torch.device) -> tuple[Tensor, Tensor]:
         if device not in self._taps:
@@ -95,10 +92,21 @@ class AxisMap:
         if exporting():
             dense = torch.as_tensor(self.matrix.toarray()).to(x)
             return (x.movedim(dim, -1) @ dense.T).movedim(-1, dim)
-        return _ApplyMap.apply(x, self, dim)
+        return _ApplyMap.apply(x, self, dim) if x.is_cpu else self.apply(x, dim)
+
+    def _as_product(self, x: Tensor, dim: int) -> Tensor:
+        """A GPU multiplies by all the zeros faster than it skips them."""
+        if (key := (x.device, x.dtype)) not in self._dense:
+            self._dense[key] = constant(self.matrix.toarray(), *key)
+        rows = x.reshape(x.shape[:dim].numel(), x.shape[dim], -1)
+        with torch.autocast(x.device.type, enabled=False):
+            mapped = torch.bmm(self._dense[key].expand(len(rows), -1, -1), rows)
+        return mapped.view(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
     @torch.compiler.disable
     def apply(self, x: Tensor, dim: int) -> Tensor:
+        if not x.is_cpu:
+            return self._as_product(x, dim)
         outer, inner = x.shape[:dim].numel(), x.shape[dim + 1 : -1].numel()
         key = (outer, inner, x.device, x.dtype)
         if key not in self._bags:
@@ -126,6 +134,24 @@ class _ApplyMap(torch.autograd.Function):
 @lru_cache(maxsize=32)
 def bilinear_map(size_in: int, size_out: int, align_corners: bool) -> AxisMap:
     return AxisMap(bilinear_matrix(size_in, size_out, align_corners))
+
+
+@lru_cache(maxsize=32)
+def _bicubic_map(size_in: int, size_out: int) -> AxisMap:
+    """Keys' cubic with a = -0.75 and repeated edges, as in bicubic `F.interpolate`."""
+    source = (np.arange(size_out)[:, None] + 0.5) * size_in / size_out - 0.5
+    places = np.floor(source).astype(int) + np.arange(-1, 3)
+    d = np.abs(source - places)
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    cells = np.arange(size_out).repeat(4), places.clip(0, size_in - 1).ravel()
+    return AxisMap(sparse.csr_array((weights.ravel(), cells), (size_out, size_in)))
+
+
+def resize_bicubic(x: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Of (B, H, W, C). PyTorch's own gives a GPU's thread all channels of a pixel, and is slow."""
+    if torch.compiler.is_compiling() or exporting():
+        return F.interpolate(x.permute(0, 3, 1, 2), size, mode="bicubic").permute(0, 2, 3, 1)
+    return _bicubic_map(x.shape[2], size[1])(_bicubic_map(x.shape[1], size[0])(x, 1), 2)
 
 
 def resize(x: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:

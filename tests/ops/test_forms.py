@@ -12,7 +12,7 @@ from mmseg_volo.ops.aggregated import HeadParameters, aggregated_attention
 from mmseg_volo.ops.argmax import upsampled_argmax
 from mmseg_volo.ops.cross_entropy import upsampled_cross_entropy
 from mmseg_volo.ops.outlook import outlook_attention
-from mmseg_volo.ops.position_bias import bias_axis, position_bias
+from mmseg_volo.ops.position_bias import bias_axis, position_biases
 from mmseg_volo.ops.resample import bilinear_map
 from tests.judging import assert_same, distance, leaves
 
@@ -49,7 +49,7 @@ def aggregated_case(size, grid, ratio, device, dtype, batch=2):
     axes = [bias_axis(side, own, ratio, 7, rest[0]) for side, own in zip(size, grid)]
 
     def ours(*x):
-        bias = position_bias(*axes, *x[10:], x[6].detach())
+        (bias,) = position_biases(*axes, [(*x[10:], x[6].detach())])
         return aggregated_attention(*x[:5], HeadParameters(*x[5:10]), bias)
 
     def judge(*x):
@@ -124,7 +124,7 @@ def test_compiler_traces_the_kernels_whole(device, monkeypatch):
     inputs = aggregated_case((2, 4), (2, 4), 2, device, torch.float32)[2]
     with torch.no_grad():
         axes = [bias_axis(side, side, 2, 7, inputs[0]) for side in (2, 4)]
-        bias = position_bias(*axes, *inputs[10:], inputs[6])
+        (bias,) = position_biases(*axes, [(*inputs[10:], inputs[6])])
     for op, arguments in (
         (outlook_attention, outlook_inputs(3, 4, 8, device=device)),
         (lambda *x: aggregated_attention(*x[:5], HeadParameters(*x[5:10]), bias), inputs),
