@@ -24,11 +24,18 @@ optim_wrapper = dict(optimizer=dict(lr=1e-4, betas=(0.9, 0.99)), clip_grad=dict(
 param_scheduler = [dict(type="WarmupPolyLR", warmup=150, end=3600)]
 train_cfg = dict(max_iters=3600, val_interval=1200, batch_size=4)
 default_hooks = dict(checkpoint=dict(interval=400))
-# What --from-scratch changes: random weights need larger steps and no stochastic depth.
+# What --from-scratch changes. A few hundred images cannot train a large network from random
+# weights, and a small one takes many more steps in the same time.
 from_scratch = dict(
-    model=dict(backbone=dict(drop_path_rate=0.0)),
-    optim_wrapper=dict(
-        optimizer=dict(lr=9e-4, weight_decay=0.05),
-        paramwise_cfg=dict(custom_keys=dict(head=dict(lr_mult=2.0))),
+    model=dict(
+        backbone=dict(_delete_=True, type="VOLO", arch="pico", pretrain_size=160),
+        neck=dict(type="PyramidNeck", in_channels=[64, 128, 128, 128]),
+        decode_head=dict(type="FusedUPerHead", in_channels=[64, 128, 128, 128], channels=48),
     ),
+    optim_wrapper=dict(
+        optimizer=dict(type="MuonAdamW", lr=2.5e-3, weight_decay=0.1),
+        paramwise_cfg=dict(custom_keys=dict(head=dict(lr_mult=1.0))),
+    ),
+    param_scheduler=[dict(type="WarmupPolyLR", warmup=150, end=8000)],
+    train_cfg=dict(max_iters=8000, val_interval=2000, batch_size=8),
 )

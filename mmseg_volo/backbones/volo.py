@@ -30,6 +30,8 @@ class VoloSize:
 
 
 SIZES = {
+    # Ours, for training from scratch on few images: no weights exist.
+    "pico": VoloSize(depths=(2, 1, 1, 1), width=64, heads=(2, 4), stem=32),
     "d1": VoloSize(depths=(4, 4, 8, 2), width=192, heads=(6, 12)),
     "d2": VoloSize(depths=(6, 4, 10, 4), width=256, heads=(8, 16)),
     "d3": VoloSize(depths=(8, 8, 16, 4), width=256, heads=(8, 16)),

@@ -111,7 +111,7 @@ def _taps(size_in: int, size_out: int, align_corners: bool, device: torch.device
 
 @lru_cache(maxsize=32)
 def _users(size_in: int, size_out: int, align_corners: bool, device: torch.device) -> tuple:
-    """The full-size positions that read each small one, and their weights for the three around it."""
+    """The full-size positions that read each small one, and how they weigh it and each side."""
     matrix = bilinear_matrix(size_in, size_out, align_corners)
     users, weight = tap_tables(matrix.T.tocsr())
     around = np.arange(size_in)[:, None, None] + np.arange(3)

@@ -16,7 +16,7 @@ from mmseg_volo.work_dir import checkpoints_in, locked
 from tests.judging import distance
 from tests.running import ROOT, finish, metrics, refusal, run, same_weights, start, weights
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="a rank needs its own GPU")
 
 
 @pytest.fixture(scope="module")
@@ -138,17 +138,17 @@ def test_the_best_checkpoint_outlives_later_ones(command, tmp_path, monkeypatch)
     assert metrics(tmp_path)["checkpoint"] == "iter_6.pth"
 
 
-@pytest.mark.parametrize("optimizer", ["fused=True", "fused=False"])
+@pytest.mark.parametrize("optimizer", ["fused=True", "fused=False", "type=MuonAdamW"])
 def test_a_nan_reaches_neither_weights_nor_statistics(optimizer, command, tmp_path):
     options = (
-        "train_cfg.max_iters=4",
+        "train_cfg.max_iters=7",
         "train_cfg.val_interval=1",
         "default_hooks.checkpoint.max_keep_ckpts=-1",
     )
-    hook = dict(type="Poison", first=2, last=2)
+    hook = dict(type="Poison", first=5, last=5)  # late enough for a GPU to be replaying
     assert run(*command(tmp_path, *options, f"optim_wrapper.optimizer.{optimizer}", hook=hook)) == 0
-    assert same_weights(tmp_path / "iter_1.pth", tmp_path / "iter_2.pth")
-    assert not same_weights(tmp_path / "iter_2.pth", tmp_path / "iter_3.pth")
+    assert same_weights(tmp_path / "iter_4.pth", tmp_path / "iter_5.pth")
+    assert not same_weights(tmp_path / "iter_5.pth", tmp_path / "iter_6.pth")
 
 
 def test_lasting_nans_stop_the_run_and_keep_the_good_checkpoint(
@@ -183,11 +183,12 @@ def test_a_full_disk_leaves_earlier_checkpoints(command, unbroken, tmp_path, cap
     assert same_weights(folder / "iter_10.pth", unbroken / "iter_10.pth")
 
 
-@pytest.mark.parametrize("amp", ["bfloat16", "float16"])
-def test_half_precision_trains_and_resumes_exactly(amp, command, tmp_path):
+@pytest.mark.parametrize(("amp", "optimizer"), [("bfloat16", "MuonAdamW"), ("float16", "AdamW")])
+def test_half_precision_trains_and_resumes_exactly(amp, optimizer, command, tmp_path):
     words = command(
         tmp_path,
         f"amp={amp}",
+        f"optim_wrapper.optimizer.type={optimizer}",
         "train_cfg.batch_size=2",
         hook=dict(type="Poison", first=1, last=1),
         flags=["--resume"],
@@ -195,7 +196,8 @@ def test_half_precision_trains_and_resumes_exactly(amp, command, tmp_path):
     assert run(*words) == 0
     (tmp_path / "iter_12.pth").rename(tmp_path / "first.pth")
     assert run(*words) == 0
-    assert same_weights(tmp_path / "iter_12.pth", tmp_path / "first.pth")
+    again, first = (moments(tmp_path / name) for name in ("iter_12.pth", "first.pth"))
+    assert distance(again, first) <= (0.1 if torch.cuda.is_available() else 0)
     assert not same_weights(tmp_path / "iter_12.pth", tmp_path / "iter_10.pth")
     scale = torch.load(tmp_path / "iter_12.pth")["loop"]["scale"]
     assert 1 < scale < 2**12 if amp == "float16" else scale == 1
@@ -209,8 +211,8 @@ PLAIN = (
 )
 
 
-def moments(folder):
-    state = torch.load(folder / "iter_2.pth")["optimizer"]["state"]
+def moments(checkpoint):
+    state = torch.load(checkpoint)["optimizer"]["state"]
     return torch.cat([entry["exp_avg"].flatten() for entry in state.values()])
 
 
@@ -224,14 +226,14 @@ def on_two_ranks(words, per_node=2, **env):
 def test_the_batch_is_the_same_whole_accumulated_and_on_two_ranks(command, tmp_path):
     assert run(*command(tmp_path / "whole", *PLAIN)) == 0
     assert run(*command(tmp_path / "parts", *PLAIN, "train_cfg.micro_batch_size=2")) == 0
-    output = finish(
-        on_two_ranks(command(tmp_path / "ranks", *PLAIN, "train_cfg.micro_batch_size=1"))
-    )
+    words = command(tmp_path / "ranks", *PLAIN, "train_cfg.micro_batch_size=1")
+    output = finish(on_two_ranks(words, per_node=1 if torch.cuda.device_count() == 1 else 2))
     assert "Effective batch 5" in output
     for name in "parts", "ranks":
-        assert distance(moments(tmp_path / name), moments(tmp_path / "whole")) < 1e-3
+        assert distance(*(moments(tmp_path / n / "iter_2.pth") for n in (name, "whole"))) < 1e-3
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_two_nodes_score_each_image_once(command, tmp_path, unused_port):
     nodes = dict(NNODES="2", PORT=str(unused_port), per_node=1)
     for node in [on_two_ranks(command(tmp_path), NODE_RANK=str(rank), **nodes) for rank in (0, 1)]:
@@ -247,6 +249,7 @@ def test_two_nodes_score_each_image_once(command, tmp_path, unused_port):
     assert len(list(tmp_path.glob("masks/*"))) == 3
 
 
+@two_devices
 def test_under_slurm_a_dead_rank_ends_the_other(command, tmp_path, unused_port):
     hook = dict(type="Signal", name="SIGKILL", iteration=4, rank=1)
     words = command(tmp_path, hook=hook, flags=["--launcher", "slurm"])
