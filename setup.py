@@ -56,6 +56,7 @@ setup(
         "huggingface_hub>=1",
         "imagecodecs>=2025.3",
         "jinja2>=3.1",
+        "kornia-rs>=0.2,<0.3",
         "numpy>=2,<3",
         "pillow>=11",
         "pyyaml>=6",

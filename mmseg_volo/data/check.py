@@ -42,6 +42,6 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
         faults += result[0]
         pixels += result[1]
         example = example or (mask if pixels[IGNORED] else None)
-    if example and scheme.ignored == (IGNORED,) and not pixels[1:IGNORED].any():
+    if scheme.ignores_all_objects(pixels):
         faults.append(only_0_and_255(example))
     return faults + [no_image(mask, images) for mask in pairing.lone_masks], pixels, len(pairs)

@@ -11,7 +11,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import DATASETS
 from mmseg import registry
 from mmseg.datasets import BaseSegDataset
-from mmseg.datasets.transforms import LoadAnnotations
+from mmseg.datasets.transforms import LoadAnnotations, PackSegInputs
 
 from mmseg_volo.data.demo import write_shapes
 from mmseg_volo.data.pairing import images_in, no_mask, pair_folders
@@ -23,30 +23,32 @@ from mmseg_volo.data.scheme import (
     public_scheme,
     stored_scheme,
 )
-from mmseg_volo.data.transforms import ReadImage, ReadLabels
+from mmseg_volo.data.transforms import PackPlanes, ReadImage, ReadLabels
 from mmseg_volo.errors import UserError, listing
 
 
-def use_strict_readers(pipeline: Compose, scheme: Scheme) -> None:
-    """Configs name the stock readers, because the stock APIs look for those names."""
+def use_our_steps(pipeline: Compose, scheme: Scheme) -> None:
+    """Configs name the stock readers and packer, because the stock APIs look for those names."""
     for place, step in enumerate(pipeline.transforms):
         if type(step) is LoadImageFromFile and not step.backend_args:
             pipeline.transforms[place] = ReadImage(scheme.image_format)
         elif type(step) is LoadAnnotations and not step.backend_args:
             pipeline.transforms[place] = ReadLabels(scheme)
+        elif type(step) is PackSegInputs:
+            pipeline.transforms[place] = PackPlanes(step.meta_keys)
 
 
 def check_not_binary(dataset: BaseSegDataset, scheme: Scheme) -> None:
     """Refuse 0/255 masks, whose objects would all be ignored. Other data pass at the first file."""
-    example = None
+    example, pixels = None, np.zeros(256, int)
     for index in range(len(dataset)):
         if not (path := dataset.get_data_info(index).get("seg_map_path")):
             return
-        counts = count_values(scheme.read_labels(Path(path)))
-        if np.any(counts[1:IGNORED]) or scheme.ignored != (IGNORED,):
+        pixels += count_values(scheme.read_labels(Path(path)))
+        if pixels[1:IGNORED].any():
             return
-        example = path if counts[IGNORED] else example
-    if example:
+        example = example or (path if pixels[IGNORED] else None)
+    if scheme.ignores_all_objects(pixels):
         raise UserError(only_0_and_255(example))
 
 
@@ -83,7 +85,7 @@ class SegFolders(BaseSegDataset):
         super().__init__(
             data_root=data_root, data_prefix=data_prefix, metainfo=self.scheme.to_meta(), **options
         )
-        use_strict_readers(self.pipeline, self.scheme)
+        use_our_steps(self.pipeline, self.scheme)
 
     @classmethod
     def scheme_of(cls, root: Path, metainfo: dict | None) -> Scheme:

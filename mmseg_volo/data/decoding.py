@@ -2,10 +2,14 @@
 
 import io
 import logging
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import imagecodecs
+import kornia_rs
 import numpy as np
 import tifffile
 from PIL import Image
@@ -64,6 +68,31 @@ def _open_header(path: Path) -> Image.Image:
     return Image.open(file, formats=["TGA"])  # which has no signature
 
 
+def _png_pixels(content: bytes, image: Image.Image) -> np.ndarray:
+    """Decoding is most of a training sample's time, so each kind goes to the fastest library."""
+    plain = (
+        content[24] == 8
+        and image.mode in ("L", "RGB")
+        and not image.info.keys() & {"interlace", "transparency"}
+    )
+    # Kornia is twice as fast as libpng but holds the GIL, which would stall a pool of threads.
+    if plain and threading.current_thread() is threading.main_thread():
+        with suppress(Exception):  # the others say whether a file is damaged
+            mode = "rgb" if image.mode == "RGB" else "mono"
+            return kornia_rs.io.decode_image_png_u8(content, (image.height, image.width), mode)
+    # Pillow would cut 16-bit colour to 8.
+    return np.asarray(image) if image.mode == "L" else imagecodecs.png_decode(content)
+
+
+def _jpeg_pixels(content: bytes, image: Image.Image) -> np.ndarray:
+    """OpenCV spares two copies, but only Pillow objects to a file that is cut short."""
+    if content.endswith(b"\xff\xd9"):
+        how = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        if (pixels := cv2.imdecode(np.frombuffer(content, np.uint8), how)) is not None:
+            return pixels
+    return np.asarray(image)
+
+
 def _with_pillow(path: Path) -> Decoded:
     image = _open_header(path)
     check_size(path, image.height, image.width, len(image.getbands()))
@@ -75,8 +104,10 @@ def _with_pillow(path: Path) -> Decoded:
         image.format == "WEBP" and b"VP8L" not in content
     )
     palette = None
-    if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
-        pixels = imagecodecs.png_decode(content)  # twice as fast, and it keeps 16 bits
+    if image.format == "PNG" and image.mode in ("L", "RGB", "RGBA"):
+        pixels = _png_pixels(content, image)
+    elif image.format == "JPEG" and image.mode == "RGB":
+        pixels = _jpeg_pixels(content, image)
     elif image.mode == "P":
         pixels = np.asarray(image)
         image.apply_transparency()

@@ -110,11 +110,16 @@ class Scheme:
         )
 
     @cached_property
-    def to_class(self) -> np.ndarray:
-        """For each number in a file, its class or `IGNORED`."""
-        table = np.full(256, IGNORED, np.uint8)
+    def _to_class(self) -> np.ndarray:
+        """For each number in a file: its class, `IGNORED`, or one past the last class."""
+        table = np.full(256, len(self.values), np.uint8)
+        table[list(self.ignored)] = IGNORED
         table[list(self.values)] = range(len(self.values))
         return table
+
+    def ignores_all_objects(self, pixels: np.ndarray) -> bool:
+        """Whether these 256 counts of classes in memory come from masks of 0 and 255 alone."""
+        return bool(self.ignored == (IGNORED,) and pixels[IGNORED] and not pixels[1:IGNORED].any())
 
     def of_labels(self, path: Path) -> "Scheme":
         """Cityscapes' converted label files say so in their name."""
@@ -135,8 +140,10 @@ class Scheme:
     def read_labels(self, path: Path) -> np.ndarray:
         """(H, W) uint8 classes."""
         scheme, numbers = self.of_labels(path), read_numbers(path)
-        scheme.check_values(path, count_values(numbers), scheme.ignored)
-        return cv2.LUT(numbers, scheme.to_class)
+        labels = cv2.LUT(numbers, scheme._to_class)
+        if (labels == len(self.classes)).any():
+            scheme.check_values(path, count_values(numbers), scheme.ignored)
+        return labels
 
     def write_mask(self, path: Path, mask: np.ndarray, *, predicted: bool = False) -> None:
         """A palette PNG, numbered like the data set's own label files."""

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from mmcv.transforms import BaseTransform, Compose
 from mmengine.registry import TRANSFORMS
-from mmseg.datasets.transforms import PhotoMetricDistortion
+from mmseg.datasets.transforms import PackSegInputs, PhotoMetricDistortion
 
 from mmseg_volo.data.images import ImageFormat, read_image
 from mmseg_volo.data.pairing import check_same_size
@@ -40,6 +40,16 @@ class ReadLabels(BaseTransform):
         labels = self.scheme.read_labels(Path(path))
         check_same_size(results["img_path"], results["ori_shape"], path, labels.shape)
         return results | dict(gt_seg_map=labels, seg_fields=[*results["seg_fields"], "gt_seg_map"])
+
+
+class PackPlanes(PackSegInputs):
+    """Takes the place of `PackSegInputs`, whose transposition is far slower than OpenCV's."""
+
+    def transform(self, results: dict) -> dict:
+        image = results.get("img")
+        if image is not None and image.dtype == np.uint8 and image.shape[2:] == (3,):
+            results = results | dict(img=np.stack(cv2.split(image)).transpose(1, 2, 0))
+        return super().transform(results)
 
 
 def fit_factor(size: Sequence[int], scale: Sequence[int]) -> float:
@@ -149,8 +159,9 @@ class RandomScaleCrop(BaseTransform):
                 corner.append(np.random.randint(last + 1))
             places = np.arange(corner[-1], corner[-1] + min(crop, new))
             # Nearest neighbours as OpenCV rounds them; ours are centred, as the image is.
-            nearest = (places + 0.5 * (not self.enlarge)) * (1 / (new / labels.shape[axis]))
-            labels = labels.take(nearest.astype(int), axis, mode="clip")
+            nearest = (places + 0.5 * (not self.enlarge)) * (1 / (new / len(labels)))
+            # Rows both times: NumPy copies those whole, but columns value by value.
+            labels = cv2.transpose(labels.take(nearest.astype(int), 0, mode="clip"))
         return corner, labels
 
     def transform(self, results: dict) -> dict:

@@ -14,7 +14,7 @@ from mmengine.registry import DATASETS
 from mmseg.datasets import BaseSegDataset
 from torch.utils.data import DataLoader, Dataset
 
-from mmseg_volo.data.datasets import SegFolders, check_not_binary, use_strict_readers
+from mmseg_volo.data.datasets import SegFolders, check_not_binary, use_our_steps
 from mmseg_volo.data.scheme import Scheme
 from mmseg_volo.errors import UserError, blaming_config, listing
 from mmseg_volo.parallel import cores
@@ -144,7 +144,7 @@ def build_dataset(loader_cfg: Mapping) -> Any:
     if isinstance(inner, BaseSegDataset) and not inner.label_map and inner.ignore_index == 255:
         scheme = Scheme.from_meta(inner.metainfo)
         if not isinstance(inner, SegFolders):
-            use_strict_readers(inner.pipeline, scheme)
+            use_our_steps(inner.pipeline, scheme)
         check_not_binary(inner, scheme)
     return dataset
 

@@ -23,7 +23,7 @@ def score(predictions: Path, labels: Path, scheme: Scheme) -> Confusion:
         ]
         raise UserError(listing(missing, 5, "\n"))
 
-    def count(pair: tuple[Path, Path]) -> tuple[np.ndarray, bool]:
+    def count(pair: tuple[Path, Path]) -> tuple[np.ndarray, int]:
         label_path, path = pair
         truth, predicted = read_numbers(label_path), read_numbers(path)
         check_same_size(label_path, truth.shape, path, predicted.shape)
@@ -32,14 +32,15 @@ def score(predictions: Path, labels: Path, scheme: Scheme) -> Confusion:
         scheme.check_values(path, counts.sum(0), scheme.ignored)
         labelled = counts[list(own.values)]
         scheme.check_values(path, labelled.sum(0), ())  # "ignore" is no answer for a labelled pixel
-        return labelled[:, list(scheme.values)], counts[IGNORED].any()
+        return labelled[:, list(scheme.values)], counts[IGNORED].sum()
 
-    confusion, any_ignored = Confusion(scheme.classes), False
+    confusion, pixels = Confusion(scheme.classes), np.zeros(256, int)
     for counts, ignored in all_of(count, pairing.pairs, "scoring"):
         confusion.counts += counts
-        any_ignored |= ignored
+        pixels[IGNORED] += ignored
     if not confusion.counts.any():
         raise UserError(f"The masks in {labels} have no labelled pixel, so there is no score.")
-    if any_ignored and scheme.ignored == (IGNORED,) and not confusion.counts[1:].any():
+    pixels[: len(scheme.classes)] = confusion.counts.sum(1)
+    if scheme.ignores_all_objects(pixels):
         raise UserError(only_0_and_255(pairing.pairs[0][0]))
     return confusion

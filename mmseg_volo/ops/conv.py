@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from mmseg_volo.ops.backend import eager_on_cpu, exporting, needs_grad
 from mmseg_volo.ops.linear import linear
-from mmseg_volo.ops.memory import PIECE
+from mmseg_volo.ops.memory import PIECE, empty, is_large
 from mmseg_volo.ops.recompute import cheap
 from mmseg_volo.ops.resample import AxisMap, bilinear_matrix
 from mmseg_volo.ops.winograd import winograd_conv
@@ -99,12 +100,28 @@ def _conv3x3_of_resized(
     return _row_taps(heights, size[0], align_corners)(torch.cat(widened, 1), 1)
 
 
+class _SplitInputs(torch.autograd.Function):
+    """`weight.split(widths, 1)`, whose backward joins a large gradient in a reused buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+        ctx.shape = weight.shape
+        return weight.split(widths, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return torch.cat(grads, 1, out=empty(grads[0], *ctx.shape)), None
+
+
 def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bool) -> Tensor:
     """Resize all maps to the first one's size, concatenate them and apply a 3x3 convolution.
 
     Mixing channels commutes with resizing: each map meets the nine taps at its own, smaller size.
     """
-    first, *rest = weight.split([x.shape[3] for x in maps], 1)
+    widths = [x.shape[3] for x in maps]
+    large = is_large(weight, weight.numel())
+    first, *rest = _SplitInputs.apply(weight, widths) if large else weight.split(widths, 1)
     total = conv3x3(maps[0], first)
     # A few output channels at a time, so that their nine taps stay in cache.
     run = len(weight)

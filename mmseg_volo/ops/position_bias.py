@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import at_least_float32, chunk_elements, exporting
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements, eager_on_cpu, exporting
 from mmseg_volo.ops.memory import constant
 from mmseg_volo.ops.resample import bilinear_matrix, tap_tables
+
+_KNOWN_BYTES = 2**27
 
 
 class BiasAxis(NamedTuple):
@@ -92,10 +94,27 @@ def _tables(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tens
     return (per_y * ys[:, None] + per_x * xs + offset + b2[..., None, None]).permute(3, 0, 1, 2)
 
 
+_known_tables: dict[tuple[bytes, ...], Tensor] = {}
+
+
+def _remembered_tables(*inputs: Tensor) -> Tensor:
+    """`_tables`, looked up by its inputs' values, so that no change to a weight goes unseen."""
+    key = tuple(x.numpy().tobytes() for x in inputs)
+    if (tables := _known_tables.get(key)) is None:
+        tables = _tables(*inputs).contiguous()
+        if sum(known.nbytes for known in [tables, *_known_tables.values()]) > _KNOWN_BYTES:
+            _known_tables.clear()
+        _known_tables[key] = tables
+    return tables
+
+
 @torch.compiler.disable
 def _strips(rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]]) -> Tensor:
     stacked = (at_least_float32(torch.stack(tensors)) for tensors in zip(*mlps))
-    tables = _tables(rows.coordinates, columns.coordinates, *stacked)
+    at_rest = eager_on_cpu(rows.weight) and not torch.is_grad_enabled()
+    tables = (_remembered_tables if at_rest else _tables)(
+        rows.coordinates, columns.coordinates, *stacked
+    )
     index, weight = columns.index.flatten(0, 1), columns.weight.flatten(0, 1)
     entries = tables.flatten(1).contiguous()
     if exporting():

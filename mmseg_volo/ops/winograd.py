@@ -76,18 +76,17 @@ def _bands(x: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor, _Transforms
             yield (slice(first, first + images), slice(top, bottom)), tiles, transforms
 
 
-def _kernels(weight: Tensor, transform: Tensor) -> Tensor:
-    """(out, in, 3, 3) to (36, out, in)."""
-    kernels = empty(weight, 36, *weight.shape[:2])
-    torch.mm(
-        transform, weight.permute(2, 3, 0, 1).contiguous().view(9, -1), out=kernels.view(36, -1)
-    )
-    return kernels
+def _kernels(weight: Tensor, transform: Tensor) -> list[Tensor]:
+    """(out, in, 3, 3) to 36 of (out, in), in parts small enough for the allocator to reuse."""
+    taps = weight.reshape(-1, 9).t()
+    return [
+        k for part in transform.chunk(3) for k in product(part, taps).view(-1, *weight.shape[:2])
+    ]
 
 
-def _convolve(x: Tensor, kernels: Tensor) -> Tensor:
-    """`kernels` are (36, in, out)."""
-    out = empty(x, *x.shape[:3], channels := kernels.shape[2])
+def _convolve(x: Tensor, kernels: list[Tensor]) -> Tensor:
+    """`kernels` are 36 of (in, out)."""
+    out = empty(x, *x.shape[:3], channels := kernels[0].shape[1])
     for place, tiles, transforms in _bands(x):
         mixed = tiles if channels == x.shape[3] else x.new_empty(len(tiles), 36, channels)
         for source, kernel, target in zip(tiles.unbind(1), kernels, mixed.unbind(1)):
@@ -100,7 +99,7 @@ class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _convolve(x.detach(), _kernels(weight, _KERNEL).mT)
+        return _convolve(x.detach(), [kernel.t() for kernel in _kernels(weight, _KERNEL)])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -114,7 +113,7 @@ class _Winograd(torch.autograd.Function):
                 for place_in_tile, kernel in enumerate(kernels):
                     left, right = outputs[place_in_tile::36], inputs[:, place_in_tile].contiguous()
                     kernel += transposed_product(left, right)
-            weight_grad = (_KERNEL.t() @ kernels.view(36, -1)).t().view(weight.shape)
+            weight_grad = transposed_product(_KERNEL, kernels.view(36, -1)).t().view(weight.shape)
             del kernels
         if ctx.needs_input_grad[0]:
             x_grad = _convolve(grad.detach(), _kernels(weight, _KERNEL.flip(1)))

@@ -5,9 +5,11 @@ from mmengine.registry import MODELS
 from safetensors.torch import save_file
 from torch import nn
 
+from benchmarks.baseline import build
 from mmseg_volo import UserError
 from mmseg_volo.backbones import VOLO, TransNeXt
 from mmseg_volo.backbones.base import Block
+from tests.judging import distance
 
 KINDS = [dict(type="VOLO", arch="d1"), dict(type="TransNeXt", arch="pico")]
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind["type"])
@@ -84,3 +86,14 @@ def test_drop_path_rates_and_norm_epsilons():
 def test_too_small_an_input_is_refused(kind):
     with pytest.raises(UserError, match="32 or more"):
         MODELS.build(kind)(torch.zeros(1, 3, 31, 64))
+
+
+@torch.no_grad()
+def test_the_position_bias_follows_weights_changed_behind_autograds_back():
+    ours, stock = (build("demo", stock=side).backbone.eval() for side in (False, True))
+    images = torch.randn(1, 3, 64, 96)
+    before = ours(images)[0]
+    for model in ours, stock:
+        model.block1[0].attn.cpb_fc2.weight.data.mul_(-20)
+    after = ours(images)[0]
+    assert distance(after, stock(images)[0]) < 1e-5 < 1e-3 < distance(after, before)

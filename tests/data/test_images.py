@@ -5,10 +5,14 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from mmseg_volo import UserError
+from mmseg_volo.data.decoding import decode
 from mmseg_volo.data.images import ImageFormat, read_image
+from mmseg_volo.parallel import each
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 PHOTO = ImageFormat()
@@ -91,3 +95,18 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     path.write_bytes(content)
     with pytest.raises(UserError, match="20000x20000"):
         read_image(path, PHOTO)
+
+
+@given(st.integers(0, 2**31), st.sampled_from([1, 3]), st.sampled_from([0, 12, 30]))
+def test_a_png_reads_alike_in_a_loader_and_in_a_pool_of_threads(tmp_path_factory, seed, bands, cut):
+    random = np.random.default_rng(seed)
+    pixels = random.integers(0, 256, (*random.integers(2, 40, 2), bands), np.uint8)
+    Image.fromarray(pixels.squeeze()).save(path := tmp_path_factory.mktemp("png") / "a.png")
+    path.write_bytes(path.read_bytes()[: -cut or None])
+    (pooled,) = each(decode, [path], "reading")
+    if isinstance(pooled, UserError):
+        assert cut
+        with pytest.raises(UserError, match="cannot be read"):
+            decode(path)
+    else:
+        assert np.array_equal(pooled.pixels, pixels) and np.array_equal(decode(path).pixels, pixels)
