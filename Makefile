@@ -17,8 +17,8 @@ lint: .venv/installed-dev
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU found.')"
-	$(BIN)/pytest -q -n 4 tests/ops/test_forms.py
-	$(BIN)/python -m benchmarks kernels
+	$(BIN)/pytest -q -n 4 tests/ops/test_forms.py tests/test_gpu.py
+	$(BIN)/python -m benchmarks gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

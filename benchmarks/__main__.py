@@ -4,7 +4,7 @@ import io
 import warnings
 from pathlib import Path
 
-from benchmarks import around, chart, models, traffic
+from benchmarks import around, chart, gpu, models, traffic
 from mmseg_volo.tables import table_text
 
 USUAL = [
@@ -16,9 +16,7 @@ USUAL = [
     around.scoring,
     around.whole_runs,
 ]
-GROUPS = {
-    group.__name__: group for group in (*USUAL, models.compiled, models.kernels, traffic.traffic)
-}
+GROUPS = {group.__name__: group for group in (*USUAL, models.compiled, gpu.gpu, traffic.traffic)}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Ours beside a baseline.")
 parser.add_argument(

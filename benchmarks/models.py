@@ -86,9 +86,7 @@ def _race(name: str, train: bool, amp: bool = False, compiled: bool = False) -> 
         stock.backbone.compile()
         compile_blocks(ours)
     jobs = [job(model, size, train=train, amp=amp) for model in (stock, ours)]
-    baseline, own = take_turns(
-        *jobs, rounds=20 if DEVICE.type == "cuda" else 3, warm_up=1 + compiled
-    )
+    baseline, own = take_turns(*jobs, warm_up=3 if DEVICE.type == "cuda" else 1 + compiled)
     remark = ""
     if DEVICE.type == "cpu" and not (amp or compiled):
         work = multiply_adds(jobs[1])
@@ -121,19 +119,15 @@ def bfloat16() -> Iterator[Row]:
         yield _race(name, train=False, amp=True)
 
 
-def _peak_gib(name: str, side: str, amp: bool = False) -> float:
-    """The growth of the peak over two training steps."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    if DEVICE.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    model = build(
-        name, stock=side == "stock", options={"model.backbone.with_cp": side == "with_cp"}
-    )
-    step = job(model, (512, 512), train=True, amp=amp)
+def _peak_gib(name: str, side: str) -> float:
+    """The growth of the process's peak over two training steps."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    options = {"model.backbone.with_cp": side == "with_cp"}
+    step = job(build(name, stock=side == "stock", options=options), (512, 512), train=True)
     step(), step()
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20 - before
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
 
 
 def memory() -> Iterator[Row]:
@@ -147,26 +141,6 @@ def memory() -> Iterator[Row]:
             float(subprocess.check_output(c, env=environment).split()[-1]) for c in commands
         )
         yield Row(f"training memory 512x512 {name}", stock, ours, "GiB", f"{less:.2f} with with_cp")
-
-
-def kernels() -> Iterator[Row]:
-    """In bfloat16, with each backend in turn. For GPUs."""
-    if DEVICE.type != "cuda":
-        sys.exit("The kernels' benchmark needs a GPU.")
-    for name in PAIRS:
-        stock = _peak_gib(name, "stock", amp=True)
-        for backend in "torch", "triton":
-            os.environ["MMSEG_VOLO_BACKEND"] = backend
-            for is_training in False, True:
-                yield _race(name, is_training, amp=True)._replace(remark=backend)
-            yield Row(
-                f"training memory bf16 {name}",
-                stock,
-                _peak_gib(name, "ours", amp=True),
-                "GiB",
-                backend,
-            )
-    del os.environ["MMSEG_VOLO_BACKEND"]
 
 
 if __name__ == "__main__":

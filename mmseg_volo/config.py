@@ -19,18 +19,12 @@ from mmseg_volo.files import read_json
 
 # Read by MMEngine's Runner or ours, though a config need not mention them.
 _OPTIONAL_KEYS = (
-    *(
-        "activation_checkpointing",
-        "amp",
-        "auto_scale_lr",
-        "balance_classes",
-        "compile",
-        "custom_hooks",
-    ),
-    *("custom_imports", "default_hooks", "efficient_conv_bn_eval", "env_cfg", "experiment_name"),
-    *("find_unused_parameters", "launcher", "load_from", "log_level", "log_processor"),
-    *("model_wrapper_cfg", "randomness", "resume", "sync_bn", "tta", "visualizer", "work_dir"),
-)
+    "activation_checkpointing", "amp", "auto_scale_lr", "balance_classes", "compile",
+    "custom_hooks", "custom_imports", "default_hooks", "efficient_conv_bn_eval", "env_cfg",
+    "experiment_name", "find_unused_parameters", "launcher", "load_from", "log_level",
+    "log_processor", "model_wrapper_cfg", "randomness", "resume", "sync_bn", "tta", "visualizer",
+    "work_dir",
+)  # fmt: skip
 _WINDOW_KEYS = ("mode", "crop_size", "stride")
 _TEST_SPLITS = {"ADE20KFolders": "images/testing", "CityscapesFolders": "leftImg8bit/test"}
 
@@ -71,15 +65,21 @@ def _fit_model(cfg: Config, scheme: Scheme) -> None:
 
 def _balance_classes(cfg: Config, root: Path) -> None:
     """Weigh rare classes up to eight times a dominant one, by the rule of ENet (Paszke et al.)."""
-    counts = (
-        read_json(root / DESCRIPTION).get("train_pixels")
-        if (root / DESCRIPTION).is_file()
-        else None
-    )
     loss = cfg.model.decode_head.loss_decode
+    # A run's `config.py` holds the weights of its own data, and `balanced_as` says so.
+    ours = cfg.pop("balanced_as", None)
+    if isinstance(loss, list) or loss.get("class_weight") not in (None, ours):
+        return  # the user's own choice
     loss.pop("class_weight", None)
+    counts = (root / DESCRIPTION).is_file() and read_json(root / DESCRIPTION).get("train_pixels")
     if counts and len(counts) == cfg.model.decode_head.num_classes:
-        loss.class_weight = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
+        weights = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
+        loss.class_weight, cfg.balanced_as = weights, weights.copy()
+
+
+def schedulers_in(cfg: Config) -> list[Any]:
+    schedulers = cfg.get("param_scheduler") or []
+    return schedulers if isinstance(schedulers, list) else [schedulers]
 
 
 def _rescale(cfg: Config, iters: int) -> None:
@@ -98,8 +98,7 @@ def _rescale(cfg: Config, iters: int) -> None:
     scale(cfg.train_cfg, "val_interval", least=10)
     scale(hooks.get("checkpoint") or {}, "interval", least=5)
     scale(hooks.get("logger") or {}, "interval", least=max(iters // 20, 1))
-    schedulers = cfg.get("param_scheduler") or []
-    for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
+    for scheduler in schedulers_in(cfg):
         scale(scheduler, "begin", "end", "warmup", "T_max", "step_size")
         if "milestones" in scheduler:
             scheduler.milestones = [round(step * factor) for step in scheduler.milestones]

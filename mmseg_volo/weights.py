@@ -180,7 +180,10 @@ def check_fit(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> N
     lines = [f"{len(names)} {kind}: {listing(names, 4)}" for kind, names in faults.items() if names]
     if not lines:
         return
-    advice = "Check that the config and the checkpoint are of the same model."
+    advice = (
+        "Check that the config and the checkpoint are of the same model. A run's own config, with "
+        "its flags applied, is config.py in its work dir."
+    )
     for name in common:
         if name.endswith("pos_embed") and tensors[name].shape[1:3] != wanted[name].shape[1:3]:
             advice = f"Set the backbone's pretrain_size={16 * tensors[name].shape[1]}."

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,7 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.registry import PARAM_SCHEDULERS, init_default_scope
 from mmseg.registry import MODELS
 
-from mmseg_volo import UserError
+from mmseg_volo import UserError, config_path
 from mmseg_volo.catalogue import config_names
 from mmseg_volo.config import load_config
 from mmseg_volo.config_text import PlainConfig
@@ -85,3 +87,21 @@ def test_an_option_that_would_do_nothing_is_refused():
 def test_text_stays_text_in_a_written_config(text):
     content = dict(a=dict(names=[text, (text,)]), b={text + "!": 1e-9})
     assert Config.fromstring(PlainConfig(content).pretty_text, ".py").to_dict() == content
+
+
+def test_balanced_weights_follow_the_data_and_yield_to_the_users(tmp_path):
+    def weights(config, pixels):
+        meta = dict(classes=["a", "b"], train_pixels=pixels)
+        (tmp_path / "dataset.json").write_text(json.dumps(meta))
+        cfg = load_config(config, data_root=tmp_path)
+        (tmp_path / "config.py").write_text(cfg.pretty_text)
+        return cfg.model.decode_head.loss_decode.class_weight
+
+    common, rare = weights("quickstart", [99, 1])
+    assert rare > 5 * common
+    assert weights(tmp_path / "config.py", [1, 99]) == [rare, common]
+    (tmp_path / "mine.py").write_text(
+        f"_base_ = {str(config_path('quickstart'))!r}\n"
+        "model = dict(decode_head=dict(loss_decode=dict(class_weight=[1.0, 2.0])))"
+    )
+    assert weights(tmp_path / "mine.py", [99, 1]) == [1.0, 2.0]

@@ -119,7 +119,7 @@ class VOLO(Backbone):
     """Maps at strides 8, 16, 16 and 16; `PyramidNeck` turns them into 4, 8, 16 and 32.
 
     Args:
-        arch: "d1" to "d5".
+        arch: "d1" to "d5", or "pico".
         pretrain_size: the image size of the checkpoint, which sets the size of `pos_embed`.
         options: those of `Backbone`.
     """

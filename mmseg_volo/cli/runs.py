@@ -12,10 +12,8 @@ from mmseg_volo.cli.parser import parse_options
 from mmseg_volo.config import load_config
 from mmseg_volo.engine.progress import say
 from mmseg_volo.engine.runner import SegRunner
-from mmseg_volo.engine.step import unwrapped
 from mmseg_volo.errors import UserError, listing
 from mmseg_volo.trained import Trained
-from mmseg_volo.weights import load_weights
 from mmseg_volo.work_dir import checkpoints_in
 
 
@@ -87,8 +85,7 @@ def test(args: Namespace) -> None:
     )
     runner = SegRunner.from_cfg(cfg)
     _check_same_data(trained, runner.test_loop)
-    load_weights(unwrapped(runner.model), trained.tensors, trained.source)
-    runner._has_loaded = True
+    runner.load_tensors(trained.tensors, trained.source)
     say(f"Testing {trained.source} on {len(runner.test_loop.images)} images.")
     del trained
     runner.test()

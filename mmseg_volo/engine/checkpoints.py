@@ -156,9 +156,9 @@ class SafeCheckpointHook(Hook):
         else:
             (self.folder / METRICS).unlink(missing_ok=True)
         saved = [path for number, path in checkpoints_in(self.folder).items() if number <= done]
-        for path in saved[: -self.max_keep_ckpts] if self.max_keep_ckpts > 0 else []:
-            if path != best_checkpoint(self.folder):
-                path.unlink()
+        old = saved[: -self.max_keep_ckpts] if self.max_keep_ckpts > 0 else []
+        for path in set(old) - {best_checkpoint(self.folder)}:
+            path.unlink()
 
     def after_train(self, runner: Any) -> None:
         if is_main_process() and self.history["best"]:

@@ -17,6 +17,7 @@ from torch import nn
 
 from mmseg_volo.acceleration import compile_blocks
 from mmseg_volo.compat import launching_on_cpus
+from mmseg_volo.config import schedulers_in
 from mmseg_volo.config_text import PlainConfig
 from mmseg_volo.engine.progress import quieten, say
 from mmseg_volo.engine.resume import newest_whole, resume_from
@@ -41,8 +42,7 @@ def _adopt(cfg: Config) -> None:
             raise UserError("train_cfg must count iterations, not epochs.")
         if train.get("type", "IterBasedTrainLoop") == "IterBasedTrainLoop":
             train.type = "GuardedTrainLoop"
-        schedulers = cfg.get("param_scheduler") or []
-        for scheduler in schedulers if isinstance(schedulers, list) else [schedulers]:
+        for scheduler in schedulers_in(cfg):
             if scheduler.type == "WarmupPolyLR":  # or further steps would be at a rate of zero
                 scheduler.end = max(scheduler.get("end", 0), train.max_iters)
         wrapper = cfg.optim_wrapper
@@ -157,16 +157,18 @@ class SegRunner(Runner):
             ) from error
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
-        source, model = find_checkpoint(filename), unwrapped(self.model)
-        checkpoint = read_checkpoint(source)
+        checkpoint = read_checkpoint(source := find_checkpoint(filename))
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-        tensors = tensors_of(checkpoint, source)
+        self.load_tensors(tensors_of(checkpoint, source), source)
+        say(f"Loaded {source}.")
+        return checkpoint
+
+    def load_tensors(self, tensors: dict[str, torch.Tensor], source: str) -> None:
+        model = unwrapped(self.model)
         if self._training:
             adapt_for_fine_tuning(model, tensors)
         load_weights(model, tensors, source)
         self._has_loaded = True
-        say(f"Loaded {source}.")
-        return checkpoint
 
     def load_or_resume(self) -> None:
         """The work dir's own checkpoint beats `load_from`, which only starts a run."""

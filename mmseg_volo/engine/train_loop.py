@@ -97,6 +97,8 @@ class GuardedTrainLoop(IterBasedTrainLoop):
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.step.module.modules())
         at_once = len(plan.shares(0)[0])
         seen = -(-plan.total // plan.passes) if synced else at_once
+        module, size = self.step.module, sum(p.numel() for p in self.step.parameters)
+        say(f"Training {type(module.backbone).__name__}, {size / 1e6:.1f}M parameters in all.")
         say(
             f"Effective batch {plan.total} (devices: {plan.ranks} x {self.step.device.type}, "
             f"images at once on each: {at_once}, accumulated passes: {plan.passes}). "

@@ -6,7 +6,7 @@ runs on one table of (row offset, column offset), and each axis reads it through
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +70,27 @@ def _bias_axis(
     )
 
 
+class _AtSwitches(torch.autograd.Function):
+    """Adds (3, MLPs, heads, units) changes to each row of a table, at (MLPs, ys, units) places."""
+
+    @staticmethod
+    def forward(ctx: Any, changes: Tensor, switches: Tensor, length: int) -> Tensor:
+        ctx.save_for_backward(switches)
+        shape = (*changes.shape[:3], *switches.shape[1:])
+        return changes.new_zeros(*shape[:4], length).scatter_add_(
+            4, switches[:, None].expand(shape), changes[..., None, :].expand(shape)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        """Summed while it is gathered: autograd's own would first make a value for each row."""
+        (switches,), (_, count, heads, rows, length) = ctx.saved_tensors, grad.shape
+        starts = length * torch.arange(count * rows, device=grad.device).view(count, rows, 1)
+        cells = grad.permute(1, 3, 4, 0, 2).reshape(-1, 3 * heads).contiguous()
+        summed = F.embedding_bag((switches + starts).mT.reshape(-1, rows), cells, mode="sum")
+        return summed.view(count, -1, 3, heads).permute(2, 0, 3, 1), None, None
+
+
 def _tables(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
     """`fc2(ReLU(fc1([y, x])))` for all pairs and a stack of MLPs, as (xs, MLPs, heads, ys).
 
@@ -86,10 +107,7 @@ def _tables(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tens
         falling = first[1].signbit()
     lines = first * w2  # (3, MLPs, heads, units)
     at_start = (lines * falling).sum(-1)[..., None, None]
-    shape = (*lines.shape[:3], len(ys), -1)
-    changes = torch.where(falling, -lines, lines)[..., None, :].expand(shape)
-    steps = lines.new_zeros(*shape[:4], len(xs) + 1)
-    steps = steps.scatter_add_(4, switches[:, None].expand(shape), changes)
+    steps = _AtSwitches.apply(torch.where(falling, -lines, lines), switches, len(xs) + 1)
     per_y, per_x, offset = steps[..., :-1].cumsum(4) + at_start
     return (per_y * ys[:, None] + per_x * xs + offset + b2[..., None, None]).permute(3, 0, 1, 2)
 
