@@ -82,13 +82,14 @@ def traffic() -> Iterator[Row]:
         _make(1, 512, 512, dtype=torch.int64),
         _make(1, 512, 512, dtype=torch.float32).detach(),
     )
+    # The logits are first copied into planes.
     yield row(
         "upsampled cross-entropy, 150 classes",
         _moved(plain.upsampled_cross_entropy, *inputs),
-        _moved(cross_entropy_triton.cross_entropy, *inputs, False),
+        _moved(cross_entropy_triton.cross_entropy, *inputs, False) + 2 * _bytes(inputs[0]) / 1e6,
     )
 
-    # Prediction resizes the rows with a matrix product, and the kernel reads its result.
+    # Prediction resizes the rows with a matrix product, whose result is copied into planes.
     small, tall, full, mask = (
         rows * columns * size / 1e6
         for rows, columns, size in (
@@ -98,4 +99,4 @@ def traffic() -> Iterator[Row]:
             (512, 512, 8),
         )
     )
-    yield row("upsampled argmax, 150 classes", small + 2 * full + mask, 5 * small + 2 * tall + mask)
+    yield row("upsampled argmax, 150 classes", small + 2 * full + mask, 5 * small + 4 * tall + mask)
