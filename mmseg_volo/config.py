@@ -63,7 +63,7 @@ def _fit_model(cfg: Config, scheme: Scheme) -> None:
         cfg.model.data_preprocessor.update(mean=list(images.mean), std=list(images.std))
 
 
-def _balance_classes(cfg: Config, root: Path) -> None:
+def _balance_classes(cfg: Config, root: Path, wanted: bool) -> None:
     """Weigh rare classes up to eight times a dominant one, by the rule of ENet (Paszke et al.)."""
     loss = cfg.model.decode_head.loss_decode
     # A run's `config.py` holds the weights of its own data, and `balanced_as` says so.
@@ -72,7 +72,7 @@ def _balance_classes(cfg: Config, root: Path) -> None:
         return  # the user's own choice
     loss.pop("class_weight", None)
     counts = (root / DESCRIPTION).is_file() and read_json(root / DESCRIPTION).get("train_pixels")
-    if counts and len(counts) == cfg.model.decode_head.num_classes:
+    if wanted and counts and len(counts) == cfg.model.decode_head.num_classes:
         weights = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
         loss.class_weight, cfg.balanced_as = weights, weights.copy()
 
@@ -199,8 +199,8 @@ def load_config(
             _fit_model(
                 cfg, Scheme.from_meta(meta) if meta else stored_scheme(Path(dataset["data_root"]))
             )
-            if trial.get("balance_classes"):
-                _balance_classes(cfg, Path(dataset["data_root"]))
+            if "balance_classes" in trial:
+                _balance_classes(cfg, Path(dataset["data_root"]), trial.balance_classes)
         _apply_options(cfg, options or {})
         for split, dataset in datasets_in(cfg):
             if dataset.get("data_root"):

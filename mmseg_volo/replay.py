@@ -1,7 +1,7 @@
 """CUDA graphs. On a few images a GPU finishes each kernel before Python has launched the next.
 
 A call that comes three times in a row is recorded, and replayed from then on. A recording reads the
-weights where they lie, so it follows training; any other change to the modules makes another call.
+weights where they lie, so it follows training; a changed setting or tensor makes another call.
 """
 
 import threading
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -23,34 +24,47 @@ _MOST_RECORDINGS = 4  # for one model; each holds the memory of its pass
 _REPEATS = 3
 # Other modules might choose their steps by their input's values, which a recording cannot.
 _RECORDABLE = (
-    *("mmseg_volo.", "torch.nn.", "mmcv.cnn.", "mmengine.model."),
+    *("mmseg_volo.", "torch.nn.", "mmcv.cnn.", "mmengine.model.", "mmengine.utils.dl_utils."),
     *("mmseg.models.decode_heads.psp_head", "mmseg.models.losses."),
 )
-_SETTINGS = {bool, int, float, str, tuple}
+_SETTINGS = (int, float, str, tuple, np.generic)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OBSTACLES = (*_HOOKS, "forward", "with_cp", "_compiled_call_impl")
+
+
+def _is_recordable(module: Any) -> bool:
+    if any(map(vars(module).get, _OBSTACLES)):
+        return False
+    counting = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+    if counting and (isinstance(module, nn.SyncBatchNorm) or module.momentum is None):
+        return False  # it waits for other ranks, or reads its count of batches back
+    return type(module).__module__.startswith(_RECORDABLE)
 
 
 def _describe(parts: Sequence[nn.Module]) -> tuple[list, list[Tensor]] | None:
     """All that decides what these modules do, and their trained tensors; None if unrecordable."""
+    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+        return None
     facts: list[Any] = []
-    trained: list[Tensor] = []
+    trained: dict[int, Tensor] = {}  # by identity, since modules can share one
     modules: list[Any] = list(parts)
     for module in modules:
-        own, kind = vars(module), type(module)
-        hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"]
-        if hooks or "forward" in own or own.get("with_cp") or own.get("_compiled_call_impl"):
+        if not _is_recordable(module):
             return None
-        if kind is nn.SyncBatchNorm and module.training:
-            return None
-        if not kind.__module__.startswith(_RECORDABLE):
-            return None
-        facts += [kind, *[value for value in own.values() if type(value) in _SETTINGS]]
+        own = vars(module)
+        facts.append(type(module))
+        for value in own.values():
+            if isinstance(value, _SETTINGS):
+                facts.append(value)
+            elif type(value) is list:
+                facts.append([item for item in value if isinstance(item, _SETTINGS)])
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             if tensor is not None:
                 facts += tensor.data_ptr(), tensor.requires_grad
                 if tensor.requires_grad:
-                    trained.append(tensor)
+                    trained[id(tensor)] = tensor
         modules += [child for child in own["_modules"].values() if child is not None]
-    return facts, trained
+    return facts, list(trained.values())
 
 
 def _circumstances(x: Tensor) -> tuple:
@@ -64,8 +78,15 @@ def _circumstances(x: Tensor) -> tuple:
     )
 
 
-def _copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_mul(list(tensors), 1)
+def _leaves_under(out: Tensor) -> set[int]:
+    """The ids of the tensors that a gradient of `out` reaches."""
+    nodes: list[Any] = [out.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        new = {before for before, _ in node.next_functions if before is not None} - seen
+        seen |= new
+        nodes += new
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 class _Recording:
@@ -96,6 +117,8 @@ class _Recording:
         if ends := [out for out, live in zip(outputs, self.live) if live]:
             self.upstream = [torch.empty_like(out) for out in ends]
             leaves = [aliases[id(tensor)] for tensor in trained]
+            under = map(_leaves_under, ends)
+            self.reached = [{i for i, x in enumerate(leaves) if id(x) in ids} for ids in under]
             with torch.autocast("cuda", enabled=False), record(self.backward, self.forward.pool()):
                 grads = torch.autograd.grad(ends, leaves, self.upstream, allow_unused=True)
                 # Or each would be copied on its own, outside the graph.
@@ -112,12 +135,14 @@ class _Replay(torch.autograd.Function):
         ctx.mark_non_differentiable(*[o for o, live in zip(outputs, recording.live) if not live])
         ctx.recording = recording
         if any(recording.live):
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*trained)
             recording.waiting = weakref.ref(ctx)
         return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         recording = ctx.recording
         if recording.waiting() is not ctx:
             raise UserError(
@@ -125,12 +150,19 @@ class _Replay(torch.autograd.Function):
                 "or set MMSEG_VOLO_BACKEND=torch."
             )
         recording.waiting = lambda: None
+        count = len(ctx.saved_tensors)  # autograd objects here if one has changed since forward
         given = (grad for grad, live in zip(upstream, recording.live) if live)
-        for target, grad in zip(recording.upstream, given):
-            target.copy_(grad)
+        reached: set[int] = set()  # the others get no gradient, so that they do not decay either
+        for target, grad, leaves in zip(recording.upstream, given, recording.reached):
+            if grad is None:
+                target.zero_()
+            else:
+                target.copy_(grad)
+                reached |= leaves
         recording.backward.replay()
-        copies = iter(_copies([grad for grad in recording.grads if grad is not None]))
-        return None, None, *(None if grad is None else next(copies) for grad in recording.grads)
+        grads = {i: recording.grads[i] for i in reached if recording.grads[i] is not None}
+        copies = torch._foreach_mul(list(grads.values()), 1) if grads else []
+        return None, None, *map(dict(zip(grads, copies)).get, range(count))
 
 
 class _History:

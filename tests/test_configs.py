@@ -90,16 +90,17 @@ def test_text_stays_text_in_a_written_config(text):
 
 
 def test_balanced_weights_follow_the_data_and_yield_to_the_users(tmp_path):
-    def weights(config, pixels):
+    def weights(config, pixels, **options):
         meta = dict(classes=["a", "b"], train_pixels=pixels)
         (tmp_path / "dataset.json").write_text(json.dumps(meta))
-        cfg = load_config(config, data_root=tmp_path)
+        cfg = load_config(config, data_root=tmp_path, options=options)
         (tmp_path / "config.py").write_text(cfg.pretty_text)
-        return cfg.model.decode_head.loss_decode.class_weight
+        return cfg.model.decode_head.loss_decode.get("class_weight")
 
     common, rare = weights("quickstart", [99, 1])
     assert rare > 5 * common
     assert weights(tmp_path / "config.py", [1, 99]) == [rare, common]
+    assert weights(tmp_path / "config.py", [1, 99], balance_classes=False) is None
     (tmp_path / "mine.py").write_text(
         f"_base_ = {str(config_path('quickstart'))!r}\n"
         "model = dict(decode_head=dict(loss_decode=dict(class_weight=[1.0, 2.0])))"

@@ -98,6 +98,8 @@ class Scheme:
             ) from error
         values = meta.get("label_values") or range(first, first + len(classes))
         ignored = meta.get("ignored_values") or [*range(first), IGNORED]
+        if len(set(values)) != len(classes) or not {*values, *ignored} <= set(range(256)):
+            raise UserError(f'{source}: "label_values" needs a distinct byte for each class.')
         return cls(classes, tuple(map(tuple, colours)), tuple(values), tuple(ignored), image_format)
 
     def to_meta(self) -> dict[str, Any]:

@@ -54,7 +54,9 @@ class MuonAdamW(torch.optim.AdamW):
             )
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
         set_aside = {}
         for group in self.param_groups:
             by_shape: dict[torch.Size, list[Tensor]] = {}
@@ -68,3 +70,4 @@ class MuonAdamW(torch.optim.AdamW):
         super().step()
         for parameter, grad in set_aside.items():
             parameter.grad = grad
+        return loss

@@ -61,7 +61,11 @@ def _check_same_run(runner: Any, source: str, checkpoint: dict) -> None:
 def resume_from(runner: Any, source: str, checkpoint: dict) -> None:
     _check_same_run(runner, source, checkpoint)
     runner.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-    load_weights(unwrapped(runner.model), tensors_of(checkpoint, source), source)
+    try:
+        load_weights(unwrapped(runner.model), tensors_of(checkpoint, source), source)
+    except UserError as misfit:
+        advice = "To resume, repeat the first command's flags, such as --from-scratch."
+        raise UserError(f"{misfit}\n  {advice}") from misfit
     schedulers = runner.param_schedulers or []
     configured = [dict(group) for group in runner.optim_wrapper.param_groups]
     try:
