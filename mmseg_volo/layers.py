@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
-from mmseg_volo.ops.backend import compute_dtype, exporting, needs_grad
+from mmseg_volo.ops.backend import exporting, needs_grad
 from mmseg_volo.ops.conv import to_pixels, to_planes
-from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.linear import as_operand, linear
 from mmseg_volo.ops.recompute import cheap, remake_as
 
 
@@ -37,8 +37,7 @@ class BranchNorm(LayerNorm):
     """Feeds matrix products alone, so under autocast it rounds once for all of them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype = compute_dtype(x)
-        return cheap(lambda x: x.to(dtype), super().forward(x))
+        return as_operand(super().forward(x))
 
 
 class Conv2d(nn.Conv2d):

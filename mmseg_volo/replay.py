@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from mmseg_volo.errors import UserError
-from mmseg_volo.ops.backend import chosen_backend, exporting
+from mmseg_volo.ops.backend import chosen_backend, tracing
 from mmseg_volo.ops.memory import live_constants
 
 _MOST_PIXELS = 2**22  # more keep a GPU busy without help
@@ -204,7 +204,7 @@ _lock = threading.Lock()
 def _may_replay(x: Tensor) -> bool:
     return (
         x.is_cuda
-        and not (torch.compiler.is_compiling() or exporting() or x.requires_grad)
+        and not (tracing() or x.requires_grad)
         and x.numel() // x.shape[1] <= _MOST_PIXELS
         and chosen_backend() != "torch"
         and not (torch.cuda.is_current_stream_capturing() or torch.is_anomaly_enabled())

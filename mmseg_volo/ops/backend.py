@@ -22,6 +22,11 @@ def exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
+def tracing() -> bool:
+    """Whether the compiler or an exporter is following the model's steps."""
+    return torch.compiler.is_compiling() or exporting()
+
+
 def chosen_backend() -> str:
     choice = os.environ.get("MMSEG_VOLO_BACKEND") or "auto"
     if choice not in ("auto", "torch", "triton"):

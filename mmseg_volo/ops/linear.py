@@ -90,11 +90,16 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def as_operand(x: Tensor) -> Tensor:
+    """`x` in the type of a matrix product. Autocast's own copy would be kept for backward."""
+    dtype = compute_dtype(x)
+    return x if x.dtype == dtype else cheap(lambda x: x.to(dtype), x)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
     if not tuned_for_cpu(x):
-        dtype = compute_dtype(x)  # cast here, or autocast's own copy is kept for backward
-        return F.linear(x if x.dtype == dtype else cheap(lambda x: x.to(dtype), x), weight, bias)
+        return F.linear(as_operand(x), weight, bias)
     if needs_grad(x, weight, bias):
         return _Linear.apply(x, weight, bias)
     return _onednn(x, weight, bias)

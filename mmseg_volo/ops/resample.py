@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import exporting
+from mmseg_volo.ops.backend import exporting, tracing
 from mmseg_volo.ops.memory import PIECE, constant, empty, is_large
 
 
@@ -147,10 +147,14 @@ def _bicubic_map(size_in: int, size_out: int) -> AxisMap:
     return AxisMap(sparse.csr_array((weights.ravel(), cells), (size_out, size_in)))
 
 
+def _interpolate(x: Tensor, size: tuple[int, ...], **how: Any) -> Tensor:
+    return F.interpolate(x.permute(0, 3, 1, 2), size, **how).permute(0, 2, 3, 1)
+
+
 def resize_bicubic(x: Tensor, size: tuple[int, ...]) -> Tensor:
     """Of (B, H, W, C). PyTorch's own gives a GPU's thread all channels of a pixel, and is slow."""
-    if torch.compiler.is_compiling() or exporting():
-        return F.interpolate(x.permute(0, 3, 1, 2), size, mode="bicubic").permute(0, 2, 3, 1)
+    if tracing():
+        return _interpolate(x, size, mode="bicubic")
     return _bicubic_map(x.shape[2], size[1])(_bicubic_map(x.shape[1], size[0])(x, 1), 2)
 
 
@@ -158,10 +162,8 @@ def resize(x: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Ten
     """Bilinear resizing of (B, H, W, C) to `size`, in the type of `x`."""
     if tuple(x.shape[1:3]) == tuple(size):
         return x
-    if torch.compiler.is_compiling() or exporting():
-        planes = x.permute(0, 3, 1, 2)
-        planes = F.interpolate(planes, size, mode="bilinear", align_corners=align_corners)
-        return planes.permute(0, 2, 3, 1)
+    if tracing():
+        return _interpolate(x, size, mode="bilinear", align_corners=align_corners)
     x = bilinear_map(x.shape[1], size[0], align_corners)(x, 1)
     return bilinear_map(x.shape[2], size[1], align_corners)(x, 2)
 
@@ -173,7 +175,7 @@ def _side_by_side(sizes_in: tuple[int, ...], size_out: int, align_corners: bool)
 
 def sum_of_resized(maps: Sequence[Tensor], size: tuple[int, ...], align_corners: bool) -> Tensor:
     """The sum of `resize(x, size)` over the maps, making only one map of that size."""
-    if torch.compiler.is_compiling() or exporting():
+    if tracing():
         return torch.stack([resize(x, size, align_corners) for x in maps]).sum(0)
     tall = torch.cat([bilinear_map(x.shape[1], size[0], align_corners)(x, 1) for x in maps], 2)
     return _side_by_side(tuple(x.shape[2] for x in maps), size[1], align_corners)(tall, 2)
