@@ -1,5 +1,6 @@
-"""Compile every Triton kernel for sm_80 and sm_90, with no GPU, and print what it takes."""
+"""Compile every Triton kernel for each supported card, with no GPU, and print what it takes."""
 
+import argparse
 import os
 import re
 import subprocess
@@ -20,7 +21,15 @@ from mmseg_volo.ops import aggregated_triton, argmax_triton, cross_entropy_trito
 from mmseg_volo.ops.resample import bilinear_map
 from mmseg_volo.tables import table_text
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # per block, on an A100 and an H100
+# What one block may use, by compute capability.
+SHARED_BYTES = {
+    80: 163 * 1024,  # A100
+    86: 99 * 1024,  # RTX 30, A10
+    89: 99 * 1024,  # RTX 40, L4
+    90: 227 * 1024,  # H100
+    100: 227 * 1024,  # B200
+    120: 99 * 1024,  # RTX 50
+}
 _TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
@@ -68,8 +77,8 @@ def launches(dtype: torch.dtype) -> list[tuple[Any, dict]]:
     return seen
 
 
-def resources(kernel: Any, arguments: dict, arch: int) -> tuple[int, int, int]:
-    """Registers per thread, spilled bytes and shared bytes."""
+def compile_for(kernel: Any, arguments: dict, arch: int) -> Any:
+    """The kernel as a launch with these arguments would compile it on that card."""
     options = {key: value for key, value in arguments.items() if key not in kernel.arg_names}
     # At a launch, Triton also makes a constant of each integer that is 1.
     ones = {name for name, value in arguments.items() if type(value) is int and value == 1}
@@ -90,42 +99,50 @@ def resources(kernel: Any, arguments: dict, arch: int) -> tuple[int, int, int]:
         if kind(name).startswith("*") or (kind(name) == "i32" and arguments[name] % 16 == 0)
     }
     source = ASTSource(kernel, {name: kind(name) for name in kernel.arg_names}, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    return triton.compile(source, GPUTarget("cuda", arch, 32), options)
+
+
+def registers_and_spills(ptx: str, arch: int) -> tuple[int, int]:
+    """Registers per thread and spilled bytes, as `ptxas` reports them."""
+    target = re.findall(r"\.target (sm_\w+)", ptx)[0]
     with tempfile.TemporaryDirectory() as folder:
-        (ptx := Path(folder, "kernel.ptx")).write_text(compiled.asm["ptx"])
-        command = [
-            get_ptxas(arch).path,
-            "-v",
-            f"--gpu-name=sm_{arch}{'a' * (arch == 90)}",
-            ptx,
-            "-o",
-            os.devnull,
-        ]
+        (path := Path(folder, "kernel.ptx")).write_text(ptx)
+        command = [get_ptxas(arch).path, "-v", f"--gpu-name={target}", path, "-o", os.devnull]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    registers, spills = (
-        int(re.findall(p, log)[0]) for p in (r"Used (\d+) reg", r"(\d+) bytes spill stores")
-    )
-    return registers, spills, compiled.metadata.shared
+    registers = re.findall(r"Used (\d+) reg", log)[0]
+    spills = re.findall(r"(\d+) bytes spill stores", log)[0]
+    return int(registers), int(spills)
+
+
+def faults_of(compiled: Any, arch: int) -> list[str]:
+    faults = []
+    if compiled.metadata.shared > SHARED_BYTES[arch]:
+        faults.append("too much shared memory")
+    if "wgmma" in compiled.asm["ptx"]:  # Triton is reported to miscompile it
+        faults.append("uses wgmma")
+    return faults
 
 
 def main() -> int:
-    rows, fits = [], True
-    for dtype in torch.float32, torch.float16, torch.bfloat16:
-        for (kernel, arguments), arch in product(launches(dtype), SHARED_BYTES):
-            used = resources(kernel, arguments, arch)
-            name = f"{kernel.__module__.split('.')[-1].split('_')[0]} {kernel.__name__}"
-            rows.append(
-                (
-                    name + " adjoint" * arguments.get("ADJOINT", False),
-                    _TYPES[dtype],
-                    f"sm_{arch}",
-                    *used,
-                )
-            )
-            fits &= used[2] <= SHARED_BYTES[arch]
-    header = ("kernel", "type", "target", "registers", "spilled bytes", "shared bytes")
-    print(table_text(header, sorted(rows), "<<<>>>"))
-    return int(not fits)
+    types = {_TYPES[dtype]: dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--types", nargs="+", choices=types, default=list(types))
+    parser.add_argument("--targets", nargs="+", type=int, choices=SHARED_BYTES)
+    parser.add_argument("--quick", action="store_true", help="count no registers or spills")
+    options = parser.parse_args()
+
+    rows = []
+    for type_name, arch in product(options.types, options.targets or SHARED_BYTES):
+        for kernel, arguments in launches(types[type_name]):
+            compiled = compile_for(kernel, arguments, arch)
+            op = kernel.__module__.split(".")[-1].split("_")[0]
+            name = f"{op} {kernel.__name__}" + " adjoint" * arguments.get("ADJOINT", False)
+            used = ("-", "-") if options.quick else registers_and_spills(compiled.asm["ptx"], arch)
+            verdict = ", ".join(faults_of(compiled, arch)) or "ok"
+            rows.append((name, type_name, f"sm_{arch}", *used, compiled.metadata.shared, verdict))
+    header = ("kernel", "type", "target", "registers", "spilled bytes", "shared bytes", "verdict")
+    print(table_text(header, sorted(rows), "<<<>>><"))
+    return int(any(row[-1] != "ok" for row in rows))
 
 
 if __name__ == "__main__":

@@ -17,17 +17,19 @@ def _block(query: Tensor) -> int:
     """Pixels per program."""
     if triton.knobs.runtime.interpret and query.numel() > 2**14:
         return 512  # the interpreter pays per program; small tests still get the GPU's tiles
-    # Float32 products run without tensor cores, from registers, and so in smaller tiles.
-    return 32 if query.dtype == torch.float32 else 64
+    # From 64 pixels or keys on, Triton multiplies with `wgmma` on sm_90, which it is reported to
+    # miscompile, and Triton 3.7 cannot compile the backward pass for sm_100.
+    return 32
 
 
 def _launch(kernel: Any, query: Tensor, *arguments: Any) -> None:
     batch, height, width, heads, head_width = query.shape
     block, lanes = _block(query), max(triton.next_power_of_2(head_width), 16)
-    # Keep to four warps: with eight on 64 pixels, Triton 3.6 gives wrong gradients on an H100.
+    # Keep to four warps: eight have given wrong gradients on an H100, with Triton 3.6.
     tile: dict = dict(WIDTH=head_width, LANES=lanes, BLOCK=block, num_warps=4, num_stages=1)
     if "KEYS" in kernel.arg_names:
-        tile["KEYS"] = 16 if query.dtype == torch.float32 else 64
+        # Float32 products run without tensor cores, from registers, and so in smaller tiles.
+        tile["KEYS"] = 16 if query.dtype == torch.float32 else 32
     with torch.cuda.device_of(query):
         kernel[(batch * heads * triton.cdiv(height * width, block),)](*arguments, **tile)
 
