@@ -152,7 +152,7 @@ class Backbone(BaseModule):
 
     def load_pretrained(self, source: str, prefix: str | None = None) -> None:
         """Load a classification checkpoint, or the backbone of a segmentation one."""
-        tensors = tensors_of(read_checkpoint(source), source)
+        tensors = tensors_of(read_checkpoint(source), source, prefix)
         prefix = (prefix or "backbone").removesuffix(".") + "."
         inner = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
         tensors = {

@@ -1,19 +1,26 @@
+"""Cross-entropy straight from a head's small logits."""
+
 import torch
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.models.losses import CrossEntropyLoss
 from mmseg.utils import SampleList
 from torch import Tensor, nn
 
-from mmseg_volo.errors import UserError
+from mmseg_volo.heads.stock_losses import losses_of, weigh_by_class
 from mmseg_volo.ops.conv import to_pixels
 from mmseg_volo.ops.cross_entropy import upsampled_cross_entropy
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 
 def _is_plain_cross_entropy(loss: nn.Module) -> bool:
+    """Whether nobody could tell that the module is not called."""
     return (
         type(loss) is CrossEntropyLoss
         and not (loss.use_sigmoid or loss.use_mask)
         and loss.reduction in ("mean", "sum")
+        and "forward" not in vars(loss)
+        and not any(getattr(loss, x) or getattr(nn.modules.module, f"_global{x}") for x in _HOOKS)
     )
 
 
@@ -21,18 +28,19 @@ class FusedLossHead(BaseDecodeHead):
     """A head whose cross-entropy never forms full-size logits. Other losses take the stock path."""
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
-        several = isinstance(self.loss_decode, nn.ModuleList)
-        criteria = list(self.loss_decode) if several else [self.loss_decode]
-        if self.sampler is not None or not all(map(_is_plain_cross_entropy, criteria)):
+        """From (B, classes, h, w) logits to each loss by its name, and `acc_seg` in percent."""
+        criteria = losses_of(self)
+        is_plain = criteria and all(map(_is_plain_cross_entropy, criteria))
+        if not is_plain or self.sampler is not None or self.out_channels == 1:
             return super().loss_by_feat(seg_logits, batch_data_samples)
         labels = self._stack_batch_gt(batch_data_samples).squeeze(1).long()
         counted = labels != self.ignore_index
-        labels = labels.where(counted, -1)
+        targets = labels.where(counted, -1)
         losses: dict[str, Tensor] = {}
         for criterion in criteria:
             weights, pixels = self._pixel_weights(criterion, labels, counted)
             total, hits = upsampled_cross_entropy(
-                to_pixels(seg_logits), labels, weights, self.align_corners
+                to_pixels(seg_logits), targets, weights, self.align_corners
             )
             if criterion.reduction == "mean":
                 total = total / (pixels + torch.finfo(torch.float32).eps)
@@ -47,11 +55,6 @@ class FusedLossHead(BaseDecodeHead):
         """Each pixel's weight, and what the mean divides by."""
         if criterion.class_weight is None:
             return counted.float(), counted.sum() if criterion.avg_non_ignore else labels.numel()
-        if len(criterion.class_weight) != self.out_channels:
-            raise UserError(
-                f"class_weight has {len(criterion.class_weight)} values, but the head has "
-                f"{self.out_channels} classes. Give one weight for each."
-            )
-        by_class = torch.tensor([*criterion.class_weight, 0.0], dtype=torch.float32)
-        weights = by_class.to(labels.device, non_blocking=True)[labels]
-        return weights, weights.sum()
+        by_class = torch.as_tensor(criterion.class_weight, dtype=torch.float32)
+        by_class = by_class.to(labels.device, non_blocking=True)
+        return weigh_by_class(by_class, labels, self.ignore_index, criterion.avg_non_ignore)
