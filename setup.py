@@ -46,7 +46,7 @@ setup(
     },
     include_package_data=False,
     install_requires=[
-        "torch>=2.13,<2.15",
+        "torch>=2.9,<2.15",
         "mmsegmentation==1.2.2",
         "mmengine==0.10.7",
         "mmcv-lite==2.1.0",
