@@ -96,7 +96,7 @@ class PlainTransNeXt(TransNeXt):
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         x, maps = image.permute(0, 2, 3, 1), []
         for stage in range(4):
-            embed, blocks, norm = self._stage(stage)
+            embed, blocks, norm = self.stage_layers(stage)
             x = _norm(embed.norm, _conv(embed.proj, x), 1e-5)
             for block in blocks:
                 x = x + _linear(
@@ -104,7 +104,7 @@ class PlainTransNeXt(TransNeXt):
                 )
                 gate, factor = _linear(block.mlp.fc1, _norm(block.norm2, x, 1e-6)).chunk(2, -1)
                 x = x + _linear(
-                    block.mlp.fc2, F.gelu(_conv(block.mlp.dwconv["dwconv"], gate)) * factor
+                    block.mlp.fc2, F.gelu(_conv(block.mlp.dwconv.dwconv, gate)) * factor
                 )
             maps.append(x := _norm(norm, x, 1e-6))
         return tuple(x.permute(0, 3, 1, 2).contiguous() for x in maps)

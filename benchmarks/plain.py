@@ -7,15 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mmseg_volo.ops.definitions import aggregated_attention, outlook_attention
 
-def outlook_attention(value: Tensor, logits: Tensor) -> Tensor:
-    batch, height, width, heads, depth = value.shape
-    planes = value.flatten(3).permute(0, 3, 1, 2)
-    windows = F.unfold(planes, 3, padding=1, stride=2).view(batch, heads, depth, 9, -1)
-    weights = (logits.flatten(1, 2) * depth**-0.5).softmax(-1).transpose(1, 2)
-    mixed = (weights @ windows.permute(0, 1, 4, 3, 2)).permute(0, 1, 4, 3, 2)
-    folded = F.fold(mixed.flatten(1, 3), (height, width), 3, padding=1, stride=2)
-    return folded.permute(0, 2, 3, 1).unflatten(3, (heads, depth))
+__all__ = ["aggregated_attention", "outlook_attention", "position_bias", "upsampled_cross_entropy"]
 
 
 def position_bias(
@@ -38,37 +32,6 @@ def position_bias(
         bias = F.interpolate(bias.flatten(1, 2), pooled, mode="bilinear").flatten(2)
         bias = F.interpolate(bias.mT.unflatten(2, grid), size, mode="bilinear").flatten(2).mT
     return bias.reshape(len(bias), size[0] * size[1], -1)
-
-
-def aggregated_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pooled_key: Tensor,
-    pooled_value: Tensor,
-    parameters: tuple,
-    bias: Tensor,
-) -> Tensor:
-    batch, height, width, heads, depth = query.shape
-    embedding, sharpness, local_bias, tokens, token_bias = parameters
-
-    def neighbours(x: Tensor) -> Tensor:
-        """(B, heads, pixels, D, 9)."""
-        unfolded = F.unfold(x.flatten(3).permute(0, 3, 1, 2), 3, padding=1)
-        return unfolded.view(len(x), *x.shape[3:], 9, -1).permute(0, 1, 4, 2, 3)
-
-    inside = neighbours(embedding.new_ones(1, height, width, 1, 1))[0, 0, :, 0]
-    unit = F.normalize(query, dim=-1).flatten(1, 2).transpose(1, 2)
-    count = inside.sum(1, keepdim=True) + pooled_key.shape[1]
-    scaled = (unit + embedding[:, None]) * sharpness[:, None, None] * count.log()
-    local = (scaled[..., None, :] @ neighbours(F.normalize(key, dim=-1)))[..., 0, :]
-    local = (local + local_bias[:, None]).masked_fill(inside == 0, -torch.inf)
-    pooled = scaled @ F.normalize(pooled_key, dim=-1).permute(0, 2, 3, 1) + bias
-    weights = torch.cat([local, pooled], -1).softmax(-1)
-    near = weights[..., :9] + unit @ tokens + token_bias[:, None]
-    mixed = (near[..., None, :] @ neighbours(value).mT)[..., 0, :]
-    mixed = mixed + weights[..., 9:] @ pooled_value.transpose(1, 2)
-    return mixed.transpose(1, 2).reshape(batch, height, width, heads, depth)
 
 
 def upsampled_cross_entropy(

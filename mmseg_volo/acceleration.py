@@ -28,6 +28,8 @@ def compile_blocks(model: nn.Module, **options: object) -> None:
     blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
     # One graph for each stage, mode and batch of one or more: past the default limit of eight.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # Or a block with a hook would run the graph of one without.
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
     # Or a square first image would make a graph for square images only.
     shapes_config.use_duck_shape = False
     if blocks and not options.keys() & {"backend", "mode", "options"}:

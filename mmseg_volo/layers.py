@@ -1,16 +1,13 @@
-"""Layers that the backbones and heads share. All take channels-last maps."""
+"""PyTorch's own layers, with the start values of the published networks.
 
+They are not subclasses, because tools for quantisation and adapters look for the exact types.
+"""
+
+import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from mmengine.dist import get_world_size
 from torch import Tensor, nn
-
-from mmseg_volo.ops.backend import exporting, needs_grad
-from mmseg_volo.ops.conv import to_pixels, to_planes
-from mmseg_volo.ops.linear import as_operand, linear
-from mmseg_volo.ops.recompute import cheap, remake_as
 
 
 def init_normal(tensor: Tensor, std: float = 0.02) -> Tensor:
@@ -18,62 +15,22 @@ def init_normal(tensor: Tensor, std: float = 0.02) -> Tensor:
     return nn.init.normal_(tensor, std=std)
 
 
-class Linear(nn.Linear):
-    def reset_parameters(self) -> None:
-        init_normal(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+def _normal_layer(kind: type[nn.Module], std: float, *args: Any, **options: Any) -> Any:
+    layer = kind(*args, device="meta", **options)  # so that its weights are drawn only once
+    layer.weight = nn.Parameter(init_normal(torch.empty(layer.get_parameter("weight").shape), std))
+    if isinstance(layer.bias, Tensor):
+        layer.bias = nn.Parameter(torch.zeros(layer.bias.shape))
+    return layer
 
 
-class LayerNorm(nn.LayerNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return cheap(super().forward, x.to(self.weight.dtype))
+def linear_layer(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
+    """An `nn.Linear` with small normal weights and a bias of zero."""
+    return _normal_layer(nn.Linear, 0.02, inputs, outputs, bias=bias)
 
 
-class BranchNorm(LayerNorm):
-    """Feeds matrix products alone, so under autocast it rounds once for all of them."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return as_operand(super().forward(x))
-
-
-class Conv2d(nn.Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        return to_pixels(super().forward(to_planes(x)))
-
-
-def running_affine(norm: Any) -> tuple[Tensor, Tensor]:
-    """The scale and shift that a BatchNorm applies outside training."""
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return scale, norm.bias - norm.running_mean * scale
-
-
-def can_fold(norm: nn.modules.batchnorm._BatchNorm) -> bool:
-    """Whether `running_affine` may go into the weights before it."""
-    return (
-        norm.affine and norm.track_running_stats and not (norm.training or torch.is_grad_enabled())
-    )
-
-
-def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:
-    """`ReLU(norm(x))`. Without autograd it overwrites `x`."""
-    mean, variance, weight, bias = norm.running_mean, norm.running_var, norm.weight, norm.bias
-    if mean is None or variance is None or weight is None or exporting():
-        return to_pixels(norm(to_planes(x))).relu()
-    shared = isinstance(norm, nn.SyncBatchNorm) and get_world_size() > 1
-    if norm.training and shared:
-        return to_pixels(norm(to_planes(x)).relu_())
-    # One value per channel has no variance: a batch of one, pooled to 1x1, takes the running one.
-    if norm.training and x.shape[:3].numel() > 1:
-
-        def again(x: Tensor) -> Tensor:
-            return F.batch_norm(x, None, None, weight, bias, True, eps=norm.eps).relu_()
-
-        return to_pixels(remake_as(norm(to_planes(x)).relu_(), again, to_planes(x)))
-    scale, shift = running_affine(norm)
-    if needs_grad(x, weight):
-        return cheap(lambda *terms: torch.addcmul(*terms).relu_(), shift, x, scale)
-    return torch.addcmul(shift, x, scale, out=x).relu_()
+def fan_out_conv(
+    inputs: int, outputs: int, side: int, stride: int = 1, *, groups: int = 1
+) -> nn.Conv2d:
+    """An `nn.Conv2d` padded by half its side, with He's weights and a bias of zero."""
+    std = math.sqrt(2 / (side * side * outputs // groups))
+    return _normal_layer(nn.Conv2d, std, inputs, outputs, side, stride, side // 2, groups=groups)

@@ -4,6 +4,7 @@ A call that comes three times in a row is recorded, and replayed from then on. A
 weights where they lie, so it follows training; a changed setting or tensor makes another call.
 """
 
+import logging
 import threading
 import weakref
 from collections.abc import Sequence
@@ -12,28 +13,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.logging import print_log
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from mmseg_volo.errors import UserError
+from mmseg_volo.forms import everything_is_observed, is_observed
 from mmseg_volo.ops.backend import chosen_backend, tracing
 from mmseg_volo.ops.memory import live_constants
 
 _MOST_PIXELS = 2**22  # more keep a GPU busy without help
 _MOST_RECORDINGS = 4  # for one model; each holds the memory of its pass
-_REPEATS = 3
+_REHEARSALS = 2  # eager calls before a recording; they set up the thread's libraries and caches
 # Other modules might choose their steps by their input's values, which a recording cannot.
 _RECORDABLE = (
     *("mmseg_volo.", "torch.nn.", "mmcv.cnn.", "mmengine.model.", "mmengine.utils.dl_utils."),
     *("mmseg.models.decode_heads.psp_head", "mmseg.models.losses."),
 )
 _SETTINGS = (int, float, str, tuple, np.generic)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_OBSTACLES = (*_HOOKS, "forward", "with_cp", "_compiled_call_impl")
 
 
 def _is_recordable(module: Any) -> bool:
-    if any(map(vars(module).get, _OBSTACLES)):
+    if is_observed(module) or module._compiled_call_impl or vars(module).get("with_cp"):
         return False
     counting = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
     if counting and (isinstance(module, nn.SyncBatchNorm) or module.momentum is None):
@@ -43,7 +44,7 @@ def _is_recordable(module: Any) -> bool:
 
 def _describe(parts: Sequence[nn.Module]) -> tuple[list, list[Tensor]] | None:
     """All that decides what these modules do, and their trained tensors; None if unrecordable."""
-    if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):
+    if everything_is_observed():
         return None
     facts: list[Any] = []
     trained: dict[int, Tensor] = {}  # by identity, since modules can share one
@@ -165,16 +166,28 @@ class _Replay(torch.autograd.Function):
         return None, None, *map(dict(zip(grads, copies)).get, range(count))
 
 
+class _Streak(threading.local):
+    """The call that this thread finished last, and how many times in a row."""
+
+    call: tuple = ()
+    length = 0
+
+    def extend(self, call: tuple) -> None:
+        self.length = self.length + 1 if call == self.call else 1
+        self.call = call
+
+
 class _History:
     """One model's recordings, the most recently used last."""
 
     def __init__(self) -> None:
         self.recordings: list[tuple[tuple, _Recording]] = []
-        self.last: tuple = ()
-        self.repeats = self.calls_since_recording = 0
+        self.streak = _Streak()
+        self.calls_since_recording = 0
+        self.peak_bytes = 0  # our own, since MMEngine's logger resets PyTorch's
+        self.stays_eager = torch.version.hip is not None  # ROCm's graphs are untested
 
     def find(self, call: tuple) -> _Recording | None:
-        self.repeats, self.last = self.repeats + 1 if call == self.last else 1, call
         self.calls_since_recording += 1
         for index, (known, recording) in enumerate(self.recordings):
             if known == call:
@@ -182,16 +195,38 @@ class _History:
                 return recording
         return None
 
-    def should_record(self) -> bool:
+    def note_peak(self, device: torch.device) -> None:
+        self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated(device))
+
+    def note_peaks_of_pass(self, outputs: Any, device: torch.device) -> None:
+        """Now, and when backward comes back from the loss: the logger runs before the next call."""
+        self.note_peak(device)
+        last = outputs if isinstance(outputs, Tensor) else outputs[-1]
+        if last.requires_grad:
+            last.register_hook(lambda _: self.note_peak(device))
+
+    def should_record(self, call: tuple, device: torch.device) -> bool:
+        rehearsed = self.streak.length >= _REHEARSALS and self.streak.call == call
         # Recording costs a few calls' time, so a full list changes only now and then.
         room = len(self.recordings) < _MOST_RECORDINGS or self.calls_since_recording > 100
-        return (
-            room
-            and self.repeats >= _REPEATS
-            and torch.cuda.mem_get_info()[0] > 2 * torch.cuda.max_memory_allocated()
-        )
+        if self.stays_eager or not (rehearsed and room):
+            return False
+        self.note_peak(device)
+        return torch.cuda.mem_get_info()[0] > 2 * self.peak_bytes
 
-    def add(self, call: tuple, recording: _Recording) -> _Recording:
+    def record(
+        self, call: tuple, parts: Sequence[nn.Module], x: Tensor, trained: list[Tensor]
+    ) -> _Recording | None:
+        """None if the capture fails; the model is then never recorded again."""
+        try:
+            # A capture that fails as it ends would leave its own stream current.
+            with torch.cuda.stream(torch.cuda.current_stream(x.device)):
+                recording = _Recording(parts, x, trained)
+        except RuntimeError as error:
+            self.stays_eager = True
+            message = f"Recording a CUDA graph failed, so the model runs without: {error}"
+            print_log(message, "current", logging.WARNING)
+            return None
         self.recordings = [*self.recordings, (call, recording)][-_MOST_RECORDINGS:]
         self.calls_since_recording = 0
         return recording
@@ -211,19 +246,35 @@ def _may_replay(x: Tensor) -> bool:
     )
 
 
-def run_in_turn(parts: Sequence[nn.Module], x: Tensor) -> Any:
-    """Pass a batch of images through these modules, one after the other."""
-    if _may_replay(x) and (description := _describe(parts)):
-        facts, trained = description
-        trained = trained if torch.is_grad_enabled() else []
-        with _lock, torch.cuda.device(x.device):
-            history = _histories.setdefault(parts[0], _History())
-            recording = history.find(call := (_circumstances(x), facts))
-            if not recording and history.should_record():
-                recording = history.add(call, _Recording(parts, x, trained))
-            if recording and recording.waiting() is None:
-                outputs = _Replay.apply(recording, x, *trained)
-                return outputs[0] if recording.single else outputs
+def _run(parts: Sequence[nn.Module], x: Any) -> Any:
     for part in parts:
         x = part(x)
     return x
+
+
+def run_or_replay(parts: Sequence[nn.Module], x: Tensor) -> Any:
+    """Pass a batch of images through these modules in order, or replay a recording of that."""
+    description = _describe(parts) if _may_replay(x) else None
+    if description is None:
+        return _run(parts, x)
+    facts, trained = description
+    trained = trained if torch.is_grad_enabled() else []
+    with _lock, torch.cuda.device(x.device):
+        if (history := _histories.get(parts[0])) is None:
+            history = _histories[parts[0]] = _History()
+        call = (_circumstances(x), facts)
+        recording = history.find(call)
+        if not recording and history.should_record(call, x.device):
+            recording = history.record(call, parts, x, trained)
+        if recording and recording.waiting() is None:
+            outputs = _Replay.apply(recording, x, *trained)
+            history.streak.extend(call)
+            return outputs[0] if recording.single else outputs
+    outputs = _run(parts, x)
+    history.streak.extend(call)
+    if not history.stays_eager:
+        history.note_peaks_of_pass(outputs, x.device)
+    return outputs
+
+
+run_in_turn = run_or_replay

@@ -11,7 +11,6 @@ from mmseg.structures import SegDataSample
 from benchmarks.baseline import build
 from mmseg_volo import UserError
 from mmseg_volo.acceleration import compile_blocks
-from mmseg_volo.ops.position_bias import bias_axis, position_biases
 from tests.judging import distance, results
 
 PAIRS = [f"{b}_{h}_ade20k" for b in ("volo", "transnext") for h in ("upernet", "segformer")]
@@ -171,12 +170,10 @@ def test_blocks_compile_whole_and_once_for_all_sizes(name):
 @pytest.mark.skipif(not shutil.which("g++"), reason="the compiler needs g++ on CPUs")
 def test_a_block_goes_through_the_real_compiler():
     torch._dynamo.reset()
-    eager = build("demo").backbone.block1[0]
-    compile_blocks(compiled := deepcopy(eager), fullgraph=True)
-    x = torch.randn(2, 17, 26, 24, requires_grad=True)
-    with torch.no_grad():
-        axes = (bias_axis(side, 32, 8, 32, x) for side in (17, 26))
-        bias = list(position_biases(*axes, [eager.attn.bias_mlp()]))
-    both_results = (results(block, [x, None, *bias]) for block in (compiled, eager))
+    eager = build("demo").backbone
+    compiled = deepcopy(eager)
+    compile_blocks(compiled.block1, fullgraph=True)
+    images = torch.randn(2, 3, 68, 104, requires_grad=True)
+    both_results = (results(lambda x, m=m: m(x)[0], [images]) for m in (compiled, eager))
     for got, want in zip(*both_results):
         assert distance(got, want) < 1e-4

@@ -1,5 +1,6 @@
 """Replay's bookkeeping, on a CPU: a stand-in for CUDA graphs repeats operators on fixed memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 
@@ -14,6 +15,7 @@ from mmseg_volo import UserError, replay
 from mmseg_volo.backbones import VOLO
 from mmseg_volo.config import load_config
 from mmseg_volo.heads import FusedUPerHead
+from mmseg_volo.ops import backend
 from tests.judging import distance
 
 
@@ -59,10 +61,11 @@ def stand_in(monkeypatch):
         device=nullcontext,
         current_stream=str,
         mem_get_info=lambda: (1, 1),
-        max_memory_allocated=int,
+        max_memory_allocated=lambda device: 0,
     ).items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(replay, "_may_replay", lambda x: True)
+    monkeypatch.setattr(backend, "_operators_are_intercepted", lambda: False)  # by the stand-in
     monkeypatch.setattr(Graph, "replays", 0)
 
 
@@ -73,7 +76,7 @@ def images():
 def recorded(model):
     """The model with a recording, and a twin without."""
     for _ in range(3):
-        outputs = replay.run_in_turn([model], images())
+        outputs = replay.run_or_replay([model], images())
         sum(out.sum() for out in outputs).backward()
     assert Graph.replays == 2
     model.zero_grad()
@@ -86,7 +89,7 @@ def small_volo():
 
 def assert_same_gradients(model, twin, loss):
     x, before = images(), Graph.replays
-    loss(replay.run_in_turn([model], x)).backward()
+    loss(replay.run_or_replay([model], x)).backward()
     loss(twin(x)).backward()
     for (name, own), other in zip(model.named_parameters(), twin.parameters()):
         assert (own.grad is None) == (other.grad is None), name
@@ -106,14 +109,14 @@ def test_a_shared_weight_gets_its_gradient_once():
 
 def test_a_weight_changed_before_backward_is_an_error():
     model, _ = recorded(small_volo())
-    loss = replay.run_in_turn([model], images())[3].sum()
+    loss = replay.run_or_replay([model], images())[3].sum()
     torch.nn.init.zeros_(model.pos_embed)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
 
 
 def test_a_second_backward_pass_is_refused():
-    loss = replay.run_in_turn([recorded(small_volo())[0]], images())[3].sum()
+    loss = replay.run_or_replay([recorded(small_volo())[0]], images())[3].sum()
     loss.backward(retain_graph=True)
     with pytest.raises(UserError, match="one backward"):
         loss.backward()
@@ -142,3 +145,64 @@ def test_predictions_are_replayed_and_follow_the_weights():
         got = model(x := images())
         assert distance(got, model.decode_head(model.backbone(x))) < 1e-5
     assert Graph.replays == 3
+
+
+def small_layer():
+    return nn.Conv2d(3, 3, 1).requires_grad_(False)
+
+
+def call(model, times=1):
+    for _ in range(times):
+        x = images()
+        assert distance(replay.run_or_replay([model], x), model(x)) < 1e-6
+
+
+@pytest.mark.parametrize("peak_in", ["forward", "loss"])
+def test_a_nearly_full_card_records_nothing_though_the_logger_resets_the_peak(peak_in, monkeypatch):
+    model, peak = nn.Conv2d(3, 3, 1), [0]
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: peak[0])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (30, 100))
+    for step in range(5):
+        peak[0] = 70 if peak_in == "forward" and step == 0 else 1
+        out = replay.run_or_replay([model], images())
+        peak[0] = 70 if peak_in == "loss" else 1
+        out.sum().backward()
+    assert Graph.replays == 0
+
+
+def test_a_thread_records_only_what_it_has_run_itself():
+    call(model := small_layer(), 2)
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(call, model, 2).result()
+        assert Graph.replays == 0
+        other_thread.submit(call, model).result()
+    assert Graph.replays == 1
+
+
+def test_calls_that_failed_do_not_count(monkeypatch):
+    model = small_layer()
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.functional, "conv2d", lambda *_: 1 / 0)
+        for _ in range(3):
+            with pytest.raises(ZeroDivisionError):
+                call(model)
+    call(model, 2)
+    assert Graph.replays == 0
+
+
+def test_a_failed_capture_is_not_tried_again(monkeypatch):
+    attempts = []
+
+    def failing(graph, **options):
+        attempts.append(graph)
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(torch.cuda, "graph", failing)
+    call(small_layer(), 8)
+    assert (len(attempts), Graph.replays) == (1, 0)
+
+
+def test_nothing_is_recorded_on_rocm(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    call(small_layer(), 5)
+    assert Graph.replays == 0

@@ -1,21 +1,20 @@
 """What both backbones share: the residual block, the stock options and pretrained weights."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self, TypeVar
 
 import torch
-from mmengine.model import BaseModule
+from mmengine.model import BaseModule, PretrainedInit, initialize
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mmseg_volo.errors import UserError
-from mmseg_volo.layers import BranchNorm
-from mmseg_volo.ops.conv import to_pixels, to_planes
-from mmseg_volo.ops.memory import keep_freed_memory
-from mmseg_volo.ops.recompute import keep_less
+from mmseg_volo.forms import fused_on_request
+from mmseg_volo.ops.conv import to_planes
 from mmseg_volo.weights import adapt_stem, load_weights, read_checkpoint, tensors_of
 
 MIN_SIDE = 32
+_PRETRAINED = ("Pretrained", "mmengine.Pretrained", "mmseg.Pretrained", PretrainedInit)
 Size = TypeVar("Size")
 
 
@@ -26,33 +25,47 @@ def look_up_size(sizes: Mapping[str, Size], arch: str) -> Size:
 
 
 class Block(nn.Module):
-    """Pre-norm attention and MLP, each with stochastic depth."""
+    """Pre-norm attention and MLP on a (B, H, W, C) map, each with stochastic depth."""
 
     def __init__(
         self, width: int, attn: nn.Module, mlp: nn.Module, *, drop_path: float, eps: float
     ) -> None:
         super().__init__()
-        self.norm1 = BranchNorm(width, eps)
+        self.norm1 = nn.LayerNorm(width, eps)
         self.attn = attn
-        self.norm2 = BranchNorm(width, eps)
+        self.norm2 = nn.LayerNorm(width, eps)
         self.mlp = mlp
         self.drop_path = drop_path
 
     def draw_gates(self, x: Tensor) -> Tensor | None:
-        """(2, B, 1, 1, 1): each branch's factor for each image.
-
-        Drawn outside `forward`, so that blocks with different rates share one compiled graph.
-        """
+        """(2, B, 1, 1, 1): each branch's factor for each image. None if no path is dropped."""
         if not (self.training and self.drop_path):
             return None
         keep = 1 - self.drop_path
         return x.new_empty(2, len(x), 1, 1, 1).bernoulli_(keep).div_(keep)
 
-    def forward(self, x: Tensor, gates: Tensor | None = None, *context: object) -> Tensor:
-        branch = self.attn(self.norm1(x), *context)
-        x = x + branch if gates is None else x.addcmul(branch, gates[0])
-        branch = self.mlp(self.norm2(x))
-        return x + branch if gates is None else x.addcmul(branch, gates[1])
+    @fused_on_request
+    def forward(self, x: Tensor, *context: object) -> Tensor:
+        gates = self.draw_gates(x)
+        x = add_branch(x, self.attn(self.norm1(x), *context), gates, 0)
+        return add_branch(x, self.mlp(self.norm2(x)), gates, 1)
+
+
+def add_branch(x: Tensor, branch: Tensor, gates: Tensor | None, index: int) -> Tensor:
+    """The residual sum of a block's first or second branch."""
+    return x + branch if gates is None else x.addcmul(branch, gates[index])
+
+
+class Stage(nn.ModuleList):
+    """Blocks in a row. `context` goes to each one's attention."""
+
+    def forward(self, x: Tensor, *context: object, with_cp: bool = False) -> Tensor:
+        for block in self:
+            if with_cp and torch.is_grad_enabled():
+                x = checkpoint(block, x, *context, use_reentrant=False)
+            else:
+                x = block(x, *context)
+        return x
 
 
 class Backbone(BaseModule):
@@ -61,6 +74,7 @@ class Backbone(BaseModule):
     size_divisor = 1  # inputs of other sizes lose their last rows and columns
     classifier_names: tuple[str, ...]  # in published checkpoints, of no use here
     stem_name: str
+    _is_init: bool
 
     def __init__(
         self,
@@ -95,7 +109,7 @@ class Backbone(BaseModule):
         raise NotImplementedError
 
     def stages(self, image: Tensor) -> Iterator[Tensor]:
-        """Each stage's map in turn; all channels-last."""
+        """From a (B, C, H, W) image, each stage's (B, h, w, C) map in turn."""
         raise NotImplementedError
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
@@ -105,22 +119,9 @@ class Backbone(BaseModule):
                 f"{type(self).__name__} takes (batch, {self.in_channels}, height, width) with "
                 f"sides of {MIN_SIDE} or more, but got {tuple(image.shape)}."
             )
-        if image.is_cpu and not torch.compiler.is_compiling():
-            keep_freed_memory()
-        stages = self.stages(to_pixels(image))
+        stages = self.stages(image)
         maps = [next(stages) for _ in range(max(self.out_indices) + 1)]
         return tuple(to_planes(maps[index]) for index in self.out_indices)
-
-    def run_blocks(self, blocks: nn.Module, x: Tensor, *contexts: Iterable[object]) -> Tensor:
-        """Each of `contexts` gives every attention a further argument, made outside its block."""
-        for block, *context in zip(blocks.children(), *contexts):
-            assert isinstance(block, Block)
-            arguments = (x, block.draw_gates(x), *context)
-            if self.with_cp and torch.is_grad_enabled():
-                x = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
-            else:
-                x = keep_less(block, *arguments)
-        return x
 
     def freeze(self) -> None:
         """Stages past the last output never run, so they must not wait for gradients either."""
@@ -141,14 +142,15 @@ class Backbone(BaseModule):
         return self
 
     def init_weights(self) -> None:
-        """Load `init_cfg`'s checkpoint. The layers start from the published values when built."""
-        entries = self.init_cfg if isinstance(self.init_cfg, list) else [self.init_cfg or {}]
-        pretrained = next((cfg for cfg in entries if cfg.get("type") == "Pretrained"), None)
-        if pretrained:
-            self.load_pretrained(pretrained["checkpoint"], pretrained.get("prefix"))
-            self._is_init = True
-        elif self.init_cfg:
-            super().init_weights()
+        """Apply `init_cfg`, checkpoints last. Layers start from the published values when built."""
+        if self._is_init or not self.init_cfg:
+            return
+        entries = [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg
+        checkpoints = [entry for entry in entries if entry["type"] in _PRETRAINED]
+        initialize(self, [entry for entry in entries if entry not in checkpoints])
+        for entry in checkpoints:
+            self.load_pretrained(entry["checkpoint"], entry.get("prefix"))
+        self._is_init = True
 
     def load_pretrained(self, source: str, prefix: str | None = None) -> None:
         """Load a classification checkpoint, or the backbone of a segmentation one."""

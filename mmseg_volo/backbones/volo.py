@@ -9,15 +9,12 @@ import torch.nn.functional as F
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from mmseg_volo.backbones.base import Backbone, Block, look_up_size
-from mmseg_volo.layers import Conv2d, Linear, batch_norm_relu, can_fold, init_normal, running_affine
-from mmseg_volo.ops.attention import self_attention
-from mmseg_volo.ops.backend import eager_on_cpu
-from mmseg_volo.ops.conv import conv_relu, to_pixels, to_planes
-from mmseg_volo.ops.linear import linear_gelu
+from mmseg_volo.backbones import fused_volo
+from mmseg_volo.backbones.base import Backbone, Block, Stage, look_up_size
+from mmseg_volo.forms import Blueprint, fused_as
+from mmseg_volo.layers import init_normal, linear_layer
+from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.ops.outlook import outlook_attention
-from mmseg_volo.ops.recompute import keep_less
-from mmseg_volo.ops.resample import resize_bicubic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +41,9 @@ class OutlookAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.v = Linear(width, width, bias=False)
-        self.attn = Linear(width, heads * 81)
-        self.proj = Linear(width, width)
+        self.v = linear_layer(width, width, bias=False)
+        self.attn = linear_layer(width, heads * 81)
+        self.proj = linear_layer(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         cells = to_pixels(F.avg_pool2d(to_planes(x), 2, ceil_mode=True))
@@ -59,59 +56,48 @@ class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = Linear(width, 3 * width, bias=False)
-        self.proj = Linear(width, width)
+        self.qkv = linear_layer(width, 3 * width, bias=False)
+        self.proj = linear_layer(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(x.flatten(1, 2)).unflatten(2, (3, self.heads, -1))
-        return self.proj(self_attention(*qkv.unbind(2)).reshape(x.shape))
+        qkv = self.qkv(x).flatten(1, 2).unflatten(2, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(query, key, value)
+        return self.proj(mixed.transpose(1, 2).reshape(x.shape))
 
 
 class Mlp(nn.Module):
     def __init__(self, width: int, ratio: int) -> None:
         super().__init__()
-        self.fc1 = Linear(width, ratio * width)
-        self.fc2 = Linear(ratio * width, width)
+        self.fc1 = linear_layer(width, ratio * width)
+        self.act = nn.GELU()
+        self.fc2 = linear_layer(ratio * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(linear_gelu(x, self.fc1.weight, self.fc1.bias))
+        return self.fc2(self.act(self.fc1(x)))
 
 
 class Stem(nn.Module):
     def __init__(self, in_channels: int, hidden: int, width: int) -> None:
         super().__init__()
-        # Keyed by their places in the published Sequential, where every third layer is a ReLU.
-        self.conv = nn.ModuleDict()
-        for place, (channels, side, stride) in enumerate(
-            [(in_channels, 7, 2), *[(hidden, 3, 1)] * 2]
-        ):
-            self.conv[f"{3 * place}"] = Conv2d(
-                channels, hidden, side, stride, side // 2, bias=False
-            )
-            self.conv[f"{3 * place + 1}"] = nn.BatchNorm2d(hidden)
-        self.proj = Conv2d(hidden, width, 4, 4)
+        self.conv = nn.Sequential()
+        for channels, side, stride in (in_channels, 7, 2), (hidden, 3, 1), (hidden, 3, 1):
+            self.conv.append(nn.Conv2d(channels, hidden, side, stride, side // 2, bias=False))
+            self.conv.append(nn.BatchNorm2d(hidden))
+            self.conv.append(nn.ReLU())
+        self.proj = nn.Conv2d(hidden, width, 4, 4)
 
-    def forward(self, x: Tensor) -> Tensor:
-        layers: list[Any] = list(self.conv.values())
-        folded = eager_on_cpu(x) and all(map(can_fold, layers[1::2]))
-        if folded and len(x) > 1:
-            return torch.cat([self(image) for image in x.split(1)])  # one image's maps fit in cache
-        for conv, norm in zip(layers[::2], layers[1::2]):
-            if folded:
-                scale, shift = running_affine(norm)
-                x = conv_relu(x, conv.weight * scale[:, None, None, None], shift, conv.stride)
-            else:
-                x = batch_norm_relu(conv(x), norm)
-        return self.proj(x)
+    def forward(self, image: Tensor) -> Tensor:
+        return self.proj(self.conv(image))
 
 
 class Downsample(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.proj = Conv2d(width, 2 * width, 2, 2)
+        self.proj = nn.Conv2d(width, 2 * width, 2, 2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.proj(x)
+        return to_pixels(self.proj(to_planes(x)))
 
 
 @MODELS.register_module()
@@ -145,9 +131,10 @@ class VOLO(Backbone):
             return Block(width, attn, Mlp(width, size.mlp_ratio), drop_path=rate, eps=1e-5)
 
         blocks = map(block, range(sum(size.depths)))
-        first, *rest = (nn.ModuleList(next(blocks) for _ in range(n)) for n in size.depths)
+        first, *rest = (Stage(next(blocks) for _ in range(n)) for n in size.depths)
         self.network = nn.ModuleList([first, Downsample(narrow), *rest])
         self.freeze()
+        self.blueprint = Blueprint(self, VOLO)
 
     def parts(self) -> list[list[nn.Module | nn.Parameter]]:
         first, downsample, second, third, fourth = self.network
@@ -159,11 +146,15 @@ class VOLO(Backbone):
             [fourth],
         ]
 
+    @fused_as(fused_volo.stages)
     def stages(self, image: Tensor) -> Iterator[Tensor]:
         outlookers, downsample, *transformers = self.network
-        x = keep_less(self.patch_embed, image).to(self.pos_embed.dtype)
-        yield (x := self.run_blocks(outlookers, x))
+        # Under autocast, the residual sums stay in the type of the weights.
+        x = to_pixels(self.patch_embed(image)).to(self.pos_embed.dtype)
+        x = outlookers(x, with_cp=self.with_cp)
+        yield x
         x = downsample(x)
-        x = x + resize_bicubic(self.pos_embed, x.shape[1:3])
-        for blocks in transformers:
-            yield (x := self.run_blocks(blocks, x))
+        x = x + to_pixels(F.interpolate(to_planes(self.pos_embed), x.shape[1:3], mode="bicubic"))
+        for stage in transformers:
+            x = stage(x, with_cp=self.with_cp)
+            yield x

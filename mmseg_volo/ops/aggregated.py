@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmseg_volo.ops import definitions
 from mmseg_volo.ops.attention import biased_attention
-from mmseg_volo.ops.backend import at_least_float32, uses_triton
+from mmseg_volo.ops.backend import at_least_float32, inspected, uses_triton
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.position_bias import PositionBias
 from mmseg_volo.ops.recompute import cheap
@@ -114,6 +115,10 @@ def aggregated_attention(
     Returns:
         (B, H, W, heads, D).
     """
+    if inspected():
+        tokens_and_pooled = query, key, value, pooled_key, pooled_value
+        whole = bias.dense().to(parameters.embedding.dtype)
+        return definitions.aggregated_attention(*tokens_and_pooled, parameters, whole)
     if uses_triton(query):
         from mmseg_volo.ops.aggregated_triton import aggregate
 

@@ -12,7 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmseg_volo.ops.backend import at_least_float32, chunk_elements, eager_on_cpu, exporting
+from mmseg_volo.ops import definitions
+from mmseg_volo.ops.backend import (
+    at_least_float32,
+    chunk_elements,
+    eager_on_cpu,
+    exporting,
+    inspected,
+)
 from mmseg_volo.ops.linear import product, transposed_product
 from mmseg_volo.ops.position_bias import PositionBias
 
@@ -219,6 +226,8 @@ def biased_attention(
 
 def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBias) -> Tensor:
     """The first result of `biased_attention`."""
+    if inspected():
+        return definitions.global_attention(query, key, value, bias.dense())
     terms = query.shape[2] * query.shape[1] ** 2 * bias.index.shape[2]
     if query.is_cpu or terms > chunk_elements(query, on_cpu=0):
         return biased_attention(query, key, value, bias)[0]

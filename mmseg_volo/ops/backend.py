@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 
 from mmseg_volo.errors import UserError
 
@@ -29,9 +30,33 @@ def tracing() -> bool:
 
 def chosen_backend() -> str:
     choice = os.environ.get("MMSEG_VOLO_BACKEND") or "auto"
-    if choice not in ("auto", "torch", "triton"):
-        raise UserError(f"MMSEG_VOLO_BACKEND={choice} must be auto, torch or triton.")
+    if choice not in ("auto", "torch", "triton", "plain"):
+        raise UserError(f"MMSEG_VOLO_BACKEND={choice} must be auto, torch, triton or plain.")
     return choice
+
+
+def _operators_are_intercepted() -> bool:
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return True
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not isinstance(mode, DeviceContext) for mode in modes)  # that is a default device
+
+
+def inspected() -> bool:
+    """Whether only the plain definitions will do, because something follows each operator.
+
+    That is a FLOP counter, `torch.jit.trace`, a `torch.func` transform or the user's own request.
+    The compiler and the ONNX exporters are not: the fast forms are written for them too.
+    """
+    if chosen_backend() == "plain":
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    if torch.jit.is_tracing():
+        return not torch.onnx.is_in_onnx_export()
+    return _operators_are_intercepted()
 
 
 @cache
@@ -52,7 +77,7 @@ def _auto_picks_triton(device: torch.device) -> bool:
 
 def uses_triton(x: Tensor) -> bool:
     """What `MMSEG_VOLO_BACKEND` asks for."""
-    if (choice := chosen_backend()) == "torch" or exporting():
+    if (choice := chosen_backend()) in ("torch", "plain") or exporting():
         return False
     if choice == "auto":
         return x.dtype != torch.float64 and _auto_picks_triton(x.device)

@@ -119,6 +119,8 @@ def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bo
 
     Mixing channels commutes with resizing: each map meets the nine taps at its own, smaller size.
     """
+    if len(maps) == 1:
+        return conv3x3(maps[0], weight)
     widths = [x.shape[3] for x in maps]
     large = is_large(weight, weight.numel())
     first, *rest = _SplitInputs.apply(weight, widths) if large else weight.split(widths, 1)

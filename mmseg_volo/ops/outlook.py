@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmseg_volo.ops.backend import uses_triton
+from mmseg_volo.ops import definitions
+from mmseg_volo.ops.backend import inspected, uses_triton
 from mmseg_volo.ops.recompute import cheap
 
 
@@ -67,6 +68,8 @@ def outlook_attention(value: Tensor, logits: Tensor) -> Tensor:
     Returns:
         (B, H, W, heads, D).
     """
+    if inspected():
+        return definitions.outlook_attention(value, logits)
     logits = logits * value.shape[4] ** -0.5
     if uses_triton(value):
         from mmseg_volo.ops.outlook_triton import outlook

@@ -4,7 +4,7 @@ Each axis has few distinct query-to-key offsets, and resizing is linear and sepa
 runs on one table of (row offset, column offset), and each axis reads it through up to four taps.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,13 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import at_least_float32, chunk_elements, eager_on_cpu, exporting
+from mmseg_volo.ops.backend import (
+    at_least_float32,
+    chunk_elements,
+    eager_on_cpu,
+    exporting,
+    inspected,
+)
 from mmseg_volo.ops.memory import constant
 from mmseg_volo.ops.resample import bilinear_matrix, tap_tables
 
@@ -45,7 +51,8 @@ class PositionBias(NamedTuple):
 @torch.compiler.disable
 def bias_axis(size: int, grid: int, ratio: int, pretrain_grid: int, like: Tensor) -> BiasAxis:
     """The bias of `grid` queries and `grid // ratio` pooled keys, resized to `size` queries."""
-    make = _bias_axis.__wrapped__ if exporting() else _bias_axis  # traced tensors must not be kept
+    traced = exporting() or inspected()  # such tensors must not be kept
+    make = _bias_axis.__wrapped__ if traced else _bias_axis
     dtype = torch.promote_types(like.dtype, torch.float32)
     return make(int(size), int(grid), ratio, pretrain_grid, like.device, dtype)
 
@@ -126,6 +133,26 @@ def _remembered_tables(*inputs: Tensor) -> Tensor:
     return tables
 
 
+def _read_columns(tables: Tensor, columns: BiasAxis) -> Tensor:
+    """(xs, ..., ys) tables to (..., ys, W, key columns) strips."""
+    index, weight = columns.index.flatten(0, 1), columns.weight.flatten(0, 1)
+    entries = tables.flatten(1).contiguous()
+    if exporting() or inspected():
+        strips = (entries[index] * weight[..., None]).sum(1)
+    else:
+        strips = F.embedding_bag(index, entries, mode="sum", per_sample_weights=weight)
+    return strips.t().contiguous().view(*tables.shape[1:], *columns.index.shape[:2])
+
+
+def position_bias(
+    rows: BiasAxis, columns: BiasAxis, mlp: Callable[[Tensor], Tensor]
+) -> PositionBias:
+    """One block's bias, from an MLP that maps (offsets, 2) coordinates to (offsets, heads)."""
+    offsets = torch.stack(torch.meshgrid(rows.coordinates, columns.coordinates, indexing="ij"), 2)
+    table = at_least_float32(mlp(offsets.flatten(0, 1))).unflatten(0, offsets.shape[:2])
+    return PositionBias(_read_columns(table.permute(1, 2, 0), columns), rows.index, rows.weight)
+
+
 @torch.compiler.disable
 def _strips(rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]]) -> Tensor:
     stacked = (at_least_float32(torch.stack(tensors)) for tensors in zip(*mlps))
@@ -133,13 +160,7 @@ def _strips(rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]])
     tables = (_remembered_tables if at_rest else _tables)(
         rows.coordinates, columns.coordinates, *stacked
     )
-    index, weight = columns.index.flatten(0, 1), columns.weight.flatten(0, 1)
-    entries = tables.flatten(1).contiguous()
-    if exporting():
-        strips = (entries[index] * weight[..., None]).sum(1)
-    else:
-        strips = F.embedding_bag(index, entries, mode="sum", per_sample_weights=weight)
-    return strips.t().contiguous().view(*tables.shape[1:], *columns.index.shape[:2])
+    return _read_columns(tables, columns)
 
 
 def position_biases(

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from mmseg_volo.errors import UserError
+
 
 class _Saved:
     """A tensor that backward needs, held either itself or as a view of a recipe's result."""
@@ -74,12 +76,21 @@ def _key(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def _unpack(saved: _Saved) -> Tensor:
+    if torch.is_grad_enabled():  # in a backward pass, that means create_graph=True
+        raise UserError(
+            "create_graph=True needs the models' plain forms, since the fused ones have no second "
+            "derivatives. Set the environment variable MMSEG_VOLO_BACKEND=plain."
+        )
+    return saved.get()
+
+
 @contextmanager
 def _recording() -> Iterator[None]:
     outer, scope = getattr(_current, "scope", None), _Scope()
     _current.scope = scope
     try:
-        with torch.autograd.graph.saved_tensors_hooks(scope.save, _Saved.get):
+        with torch.autograd.graph.saved_tensors_hooks(scope.save, _unpack):
             yield
     finally:
         _current.scope = outer

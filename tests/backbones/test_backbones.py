@@ -97,3 +97,15 @@ def test_the_position_bias_follows_weights_changed_behind_autograds_back():
         model.block1[0].attn.cpb_fc2.weight.data.mul_(-20)
     after = ours(images)[0]
     assert distance(after, stock(images)[0]) < 1e-5 < 1e-3 < distance(after, before)
+
+
+def test_every_entry_of_an_init_cfg_list_is_applied_and_checkpoints_come_last(tmp_path):
+    constant = dict(type="Constant", layer="Conv2d", val=3)
+    (model := VOLO("pico", init_cfg=[constant])).init_weights()
+    assert model.patch_embed.proj.weight.eq(3).all()
+    for name in "ab":
+        torch.save(tensors := VOLO("pico").state_dict(), tmp_path / name)
+    entries = [pretrained(tmp_path / name)["init_cfg"] for name in "ab"]
+    for options in dict(init_cfg=[*entries, constant]), dict(pretrained=str(tmp_path / "b")):
+        (model := VOLO("pico", **options)).init_weights()
+        torch.testing.assert_close(model.state_dict(), tensors)

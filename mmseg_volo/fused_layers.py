@@ -1,0 +1,66 @@
+"""How fused forms apply a layer's tensors to a channels-last map, (B, H, W, C)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmengine.dist import get_world_size
+from torch import Tensor, nn
+
+from mmseg_volo.ops.backend import exporting, needs_grad
+from mmseg_volo.ops.conv import to_pixels, to_planes
+from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.recompute import cheap, remake_as
+
+
+def project(x: Tensor, layer: nn.Linear) -> Tensor:
+    """`layer(x)`."""
+    return linear(x, layer.weight, layer.bias)
+
+
+def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    """`norm(x)` in the type of its weights, made again for backward."""
+    return cheap(norm.forward, x.to(norm.weight.dtype))
+
+
+def convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """`conv` on a channels-last map."""
+    return to_pixels(conv.forward(to_planes(x)))
+
+
+def running_affine(norm: Any) -> tuple[Tensor, Tensor]:
+    """The scale and shift that a BatchNorm applies outside training."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return scale, norm.bias - norm.running_mean * scale
+
+
+def can_fold(norm: nn.modules.batchnorm._BatchNorm) -> bool:
+    """Whether `running_affine` may go into the weights before it."""
+    return (
+        norm.affine and norm.track_running_stats and not (norm.training or torch.is_grad_enabled())
+    )
+
+
+def spans_ranks(norm: nn.Module) -> bool:
+    """Whether its batch statistics take in other processes' images."""
+    return isinstance(norm, nn.SyncBatchNorm) and get_world_size() > 1
+
+
+def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:
+    """`ReLU(norm(x))`. Without autograd it overwrites `x`."""
+    mean, variance, weight, bias = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    if mean is None or variance is None or weight is None or exporting():
+        return to_pixels(norm(to_planes(x))).relu()
+    if norm.training and spans_ranks(norm):
+        return to_pixels(norm(to_planes(x)).relu_())
+    # One value per channel has no variance: a batch of one, pooled to 1x1, takes the running one.
+    if norm.training and x.shape[:3].numel() > 1:
+
+        def again(x: Tensor) -> Tensor:
+            return F.batch_norm(x, None, None, weight, bias, True, eps=norm.eps).relu_()
+
+        return to_pixels(remake_as(norm(to_planes(x)).relu_(), again, to_planes(x)))
+    scale, shift = running_affine(norm)
+    if needs_grad(x, weight):
+        return cheap(lambda *terms: torch.addcmul(*terms).relu_(), shift, x, scale)
+    return torch.addcmul(shift, x, scale, out=x).relu_()

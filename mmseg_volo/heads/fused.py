@@ -1,0 +1,123 @@
+"""The fused forms of the neck and the heads. Inside, all maps are (B, H, W, C)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmcv.cnn import ConvModule
+from mmseg.models.decode_heads import SegformerHead, UPerHead
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from torch import Tensor, nn
+
+from mmseg_volo.forms import BATCH_NORMS
+from mmseg_volo.fused_layers import batch_norm_relu, can_fold, layer_norm, running_affine
+from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
+from mmseg_volo.ops.linear import linear, linear_relu
+from mmseg_volo.ops.recompute import cheap, keep_less
+from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
+
+
+def _ends_in_batch_norm_relu(module: ConvModule) -> bool:
+    relu = module.with_activation and type(module.activate) is nn.ReLU
+    return relu and type(module.norm) in BATCH_NORMS
+
+
+def _finish(module: ConvModule, x: Tensor) -> Tensor:
+    """All that `module` does after its convolution's product."""
+    if module.conv.bias is not None:
+        x = x + module.conv.bias
+    if _ends_in_batch_norm_relu(module):
+        return batch_norm_relu(x, module.norm)
+    planes = module.norm(to_planes(x)) if module.with_norm else to_planes(x).clone()
+    return to_pixels(module.activate(planes) if module.with_activation else planes)
+
+
+def _pointwise(module: ConvModule, x: Tensor) -> Tensor:
+    weight = module.conv.weight.flatten(1)
+    if _ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm):
+        scale, shift = running_affine(module.norm)
+        return linear_relu(x, weight * scale[:, None], shift)
+    return _finish(module, cheap(linear, x, weight))
+
+
+def _merge(module: ConvModule, maps: list[Tensor], align_corners: bool) -> Tensor:
+    return _finish(module, conv3x3_of_pyramid(maps, module.conv.weight, align_corners))
+
+
+def _uper_features(head: UPerHead, maps: list[Tensor]) -> Tensor:
+    def add_resized(fine: Tensor, coarse: Tensor) -> Tensor:
+        term = resize(coarse, fine.shape[1:3], head.align_corners)
+        return fine + term if term is coarse else add_to(term, fine)
+
+    *finer, coarsest = maps
+    pooled = [
+        _pointwise(conv, average_pool(coarsest, (pool.output_size, pool.output_size)))
+        for pool, conv in head.psp_modules
+    ]
+    above = _merge(head.bottleneck, [coarsest, *pooled], head.psp_modules.align_corners)
+    levels = [above]
+    for x, lateral, conv in reversed([*zip(finer, head.lateral_convs, head.fpn_convs)]):
+        above = cheap(add_resized, _pointwise(lateral, x), above)
+        levels.insert(0, _finish(conv, conv3x3(above, conv.conv.weight)))
+    return _merge(head.fpn_bottleneck, levels, head.align_corners)
+
+
+def _segformer_features(head: SegformerHead, maps: list[Tensor]) -> Tensor:
+    """Each map meets its slice of `fusion_conv` before it is upsampled."""
+    slices = head.fusion_conv.conv.weight.flatten(1).chunk(len(maps), 1)
+    total, *rest = (
+        linear(_pointwise(conv, x), weight) for x, conv, weight in zip(maps, head.convs, slices)
+    )
+    if rest:
+        total = add_to(total, sum_of_resized(rest, total.shape[1:3], head.align_corners))
+    return _finish(head.fusion_conv, total)
+
+
+def _logits(head: BaseDecodeHead, features: Callable[..., Tensor], maps: list[Tensor]) -> Tensor:
+    x = features(head, maps)
+    if head.dropout is not None and head.dropout.training:
+        kept = head.dropout(x.new_ones(x.shape[0], x.shape[3], 1, 1))
+        x = cheap(torch.mul, x, to_pixels(kept))
+    return to_planes(linear(x, head.conv_seg.weight.flatten(1), head.conv_seg.bias))
+
+
+def _selected(head: BaseDecodeHead, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [to_pixels(x) for x in head._transform_inputs(inputs)]
+
+
+def covers_uper_head(head: UPerHead) -> bool:
+    """Whether it has ordinary convolutions, and pools to squares."""
+    squares = all(isinstance(scale, int) for scale in head.psp_modules.pool_scales)
+    return head.conv_cfg is None and squares
+
+
+def uper_head(head: UPerHead, inputs: Sequence[Tensor]) -> Tensor:
+    """`UPerHead.forward`."""
+    return keep_less(_logits, head, _uper_features, _selected(head, inputs))
+
+
+def covers_segformer_head(head: SegformerHead) -> bool:
+    """Whether it resizes bilinearly."""
+    return head.interpolate_mode == "bilinear"
+
+
+def segformer_head(head: SegformerHead, inputs: Sequence[Tensor]) -> Tensor:
+    """`SegformerHead.forward`."""
+    return keep_less(_logits, head, _segformer_features, _selected(head, inputs))
+
+
+def _neck_level(neck: Any, level: int, x: Tensor) -> Tensor:
+    x = layer_norm(to_pixels(x), neck.norms[level])
+    if level < 2:
+        # The 2x2 outputs of each pixel do not overlap, so this is a linear layer.
+        upsample = neck.upsamples[level]
+        weight = upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        cells = linear(x, weight, upsample.bias.repeat(4))
+        x = cells.unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    return F.max_pool2d(to_planes(x), 2) if level == 3 else to_planes(x)
+
+
+def pyramid_neck(neck: nn.Module, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`PyramidNeck.forward`."""
+    return tuple(keep_less(_neck_level, neck, level, x) for level, x in enumerate(maps))
