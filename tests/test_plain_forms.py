@@ -246,3 +246,13 @@ def test_a_hook_takes_effect_under_the_compiler():
             assert distance(model(images)[0], eager(images)[0]) < 1e-5
         for model in eager, by_block, whole:
             model.network[0][1].mlp.fc1.register_forward_hook(lambda layer, inputs, out: -out)
+
+
+@each_backbone
+@pytest.mark.parametrize("form", ["auto", "plain"])
+@torch.no_grad()
+def test_a_model_converted_to_bfloat16_runs_in_both_forms(kind, form, monkeypatch):
+    monkeypatch.setenv("MMSEG_VOLO_BACKEND", form)
+    model, images = backbone(kind), torch.randn(2, 3, 32, 48)
+    exact = model(images)[3]
+    assert distance(model.bfloat16()(images.bfloat16())[3], exact) < 0.1

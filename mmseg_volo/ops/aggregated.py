@@ -138,7 +138,7 @@ def aggregated_attention(
     # All heads' tokens as one block-diagonal layer: one wide product beats many narrow ones.
     heads = torch.eye(len(tokens), dtype=tokens.dtype, device=tokens.device)
     blocks = (tokens.permute(2, 0, 1)[:, :, None] * heads[..., None]).flatten(2).flatten(0, 1)
-    learned = linear(u.flatten(3), blocks, token_bias.t().flatten())
+    learned = linear(u.flatten(3), blocks.to(u.dtype), token_bias.t().flatten().to(u.dtype))
     weights = weights + learned.unflatten(3, (9, -1)).movedim(3, 0)
     mixed = _Mix.apply(weights, value)
     return torch.addcmul(mixed, pooled.view_as(mixed), pooled_weight[0, ..., None]).to(value.dtype)

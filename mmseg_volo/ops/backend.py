@@ -48,15 +48,13 @@ def inspected() -> bool:
     """Whether only the plain definitions will do, because something follows each operator.
 
     That is a FLOP counter, `torch.jit.trace`, a `torch.func` transform or the user's own request.
-    The compiler and the ONNX exporters are not: the fast forms are written for them too.
+    The compiler and `torch.export` are not: the fast forms are written for them too.
     """
     if chosen_backend() == "plain":
         return True
     if torch.compiler.is_compiling():
         return False
-    if torch.jit.is_tracing():
-        return not torch.onnx.is_in_onnx_export()
-    return _operators_are_intercepted()
+    return torch.jit.is_tracing() or _operators_are_intercepted()
 
 
 @cache

@@ -43,7 +43,7 @@ def aggregated_attention(
     pooled = scaled @ F.normalize(pooled_key, dim=-1).permute(0, 2, 3, 1) + bias
     weights = torch.cat([local, pooled], -1).softmax(-1)
     near = weights[..., :9] + unit @ tokens + token_bias[:, None]
-    mixed = (near[..., None, :] @ neighbours(value).mT)[..., 0, :]
+    mixed = (near[..., None, :] @ neighbours(value).transpose(3, 4))[..., 0, :]
     mixed = mixed + weights[..., 9:] @ pooled_value.transpose(1, 2)
     return mixed.transpose(1, 2).reshape(batch, height, width, heads, depth)
 
