@@ -13,7 +13,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    "code", examples("plugin.md"), ids=["pytorch", "stock config", "stock backbone"]
+    "code", examples("plugin.md"), ids=["pytorch", "hooks", "stock config", "stock backbone"]
 )
 def test_plugin_examples(code):
     assert "assert" in code
