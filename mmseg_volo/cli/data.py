@@ -11,15 +11,17 @@ from mmseg_volo.errors import UserError
 def score(args: Namespace) -> None:
     from mmseg_volo.evaluation.score import score
 
+    root = None
     if args.dataset.lower() in ("ade20k", "cityscapes"):
         scheme = public_scheme(args.dataset.lower())
     elif Path(args.dataset).is_dir():
-        scheme = stored_scheme(Path(args.dataset))
+        root = Path(args.dataset)
+        scheme = stored_scheme(root)
     else:
         raise UserError(
             f"--dataset {args.dataset} must be ade20k, cityscapes or a data set's folder."
         )
-    confusion = score(args.predictions, args.labels, scheme)
+    confusion = score(args.predictions, args.labels, scheme, form=args.label_form, root=root)
     print(json.dumps(confusion.metrics(), indent=1) if args.json else confusion)
 
 

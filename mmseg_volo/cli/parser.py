@@ -65,6 +65,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("predictions", type=Path, metavar="PREDICTIONS", help="a folder of masks")
     add("labels", type=Path, metavar="LABELS", help="a folder of label files with the same names")
     add("--dataset", required=True, help="ade20k, cityscapes, or a prepared data set's folder")
+    add(
+        "--label-form",
+        choices=["prepared", "source"],
+        help="whether LABELS are numbered as `prepare` writes them, or like the masks given to it",
+    )
     add("--json", action="store_true", help="print what metrics.json would hold")
 
     prepare = command("data:prepare", "make a data set from your images and masks")

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmseg_volo.data.images import read_image
 from mmseg_volo.data.pairing import check_same_size, no_image, no_mask, pair_folders
-from mmseg_volo.data.scheme import IGNORED, Scheme, count_values, only_0_and_255
+from mmseg_volo.data.scheme import IGNORED, Scheme, count_values
 from mmseg_volo.errors import UserError
 from mmseg_volo.parallel import each
 
@@ -42,6 +42,8 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
         faults += result[0]
         pixels += result[1]
         example = example or (mask if pixels[IGNORED] else None)
-    if scheme.ignores_all_objects(pixels):
-        faults.append(only_0_and_255(example))
+    try:
+        scheme.check_not_binary(pixels, example)
+    except UserError as fault:
+        faults.append(str(fault))
     return faults + [no_image(mask, images) for mask in pairing.lone_masks], pixels, len(pairs)

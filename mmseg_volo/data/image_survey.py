@@ -1,12 +1,13 @@
 """Working out the one `ImageFormat` of a set of images, and its scaling."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from mmseg_volo.data.decoding import Decoded
-from mmseg_volo.data.images import ImageFormat, colour_bands, describe_pixels, has_data
+from mmseg_volo.data.images import ImageFormat, colour_bands, describe_pixels, gaps_in
 from mmseg_volo.errors import UserError
 
 _SAMPLE = 2**15  # pixels per image that the statistics look at
@@ -18,38 +19,53 @@ class ImageFacts:
     dtype: str
     last_is_alpha: bool  # so flagged, and it looks like it
     moments: np.ndarray  # (3, bands): count, sum and sum of squares
+    peaks: np.ndarray  # (bands,): the largest magnitudes
 
 
 def _is_photo(bands: int, dtype: str) -> bool:
     return dtype == "uint8" and bands in (1, 3)
 
 
+def fingerprint(decoded: Decoded) -> bytes | None:
+    """The same for two files that show the same pixels. None for a blank image."""
+    pixels = np.ascontiguousarray(colour_bands(decoded))
+    if (pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all():
+        return None
+    return hashlib.sha256(pixels.data).digest()
+
+
 def facts_of(decoded: Decoded) -> ImageFacts:
-    pixels = colour_bands(decoded, keep_alpha=decoded.tiff)
+    """What one image adds to an `ImageSurvey`."""
+    pixels = colour_bands(decoded, keep_alpha=decoded.alpha_may_be_data)
     bands, dtype = pixels.shape[2], pixels.dtype.name
     if _is_photo(bands, dtype):
-        return ImageFacts(bands, dtype, False, np.zeros((3, bands)))
+        return ImageFacts(bands, dtype, False, np.zeros((3, bands)), np.full(bands, 255))
+    gaps = gaps_in(pixels, decoded)
+    known = np.broadcast_to(True if gaps is None else ~gaps, pixels.shape)
+    ends = [end(pixels, (0, 1), where=known, initial=0) for end in (np.min, np.max)]
+    peaks = np.abs(np.array(ends, float)).max(0)
     step = max(int((pixels.shape[0] * pixels.shape[1] / _SAMPLE) ** 0.5), 1)
     sample = np.moveaxis(pixels[::step, ::step], 2, 0).reshape(bands, -1).astype(float, order="C")
-    alpha = (
-        decoded.tiff and decoded.alpha and np.isin(sample[-1], (0, sample[-1].max())).mean() > 0.95
-    )
-    known = has_data(sample, np.nan if dtype == "uint8" else decoded.no_data)
+    known = np.moveaxis(known[::step, ::step], 2, 0).reshape(bands, -1)
+    flagged = decoded.alpha_may_be_data and decoded.alpha
+    alpha = flagged and np.isin(sample[-1], (0, sample[-1].max())).mean() > 0.95
     sample = np.where(known, sample, 0)
     moments = np.stack([known.sum(1), sample.sum(1), np.square(sample).sum(1)])
-    return ImageFacts(bands, dtype, bool(alpha), moments)
+    return ImageFacts(bands, dtype, bool(alpha), moments, peaks)
 
 
 class ImageSurvey:
     def __init__(self) -> None:
         self._kinds: dict[tuple[int, str], tuple[Path, ImageFacts]] = {}
+        self._peaks: list[np.ndarray] = []
 
     def add(self, path: Path, facts: ImageFacts) -> None:
+        self._peaks.append(facts.peaks)
         kind = (facts.bands, facts.dtype)
         if kind in self._kinds:
             path, before = self._kinds[kind]
             alpha = facts.last_is_alpha and before.last_is_alpha
-            facts = ImageFacts(*kind, alpha, facts.moments + before.moments)
+            facts = replace(facts, last_is_alpha=alpha, moments=facts.moments + before.moments)
         self._kinds[kind] = path, facts
 
     def format(self) -> ImageFormat:
@@ -66,8 +82,11 @@ class ImageSurvey:
                 )
             moments += own[:, :own_bands]
         if _is_photo(bands, dtype):
-            return ImageFormat()  # what pretrained weights expect
+            return ImageFormat(peaks=(255, 255))  # with the scaling that pretrained weights expect
         mean, squares = moments[1:] / moments[0].clip(1)
         std = np.sqrt((squares - mean**2).clip(0))
         std[std <= 1e-7 * np.abs(mean)] = 1  # a constant band
-        return ImageFormat(bands, dtype, tuple(mean.tolist()), tuple(std.tolist()))
+        # Of two bands beside colour images, the second is alpha.
+        peaks = [own[: bands if len(own) >= bands else 1].max() for own in self._peaks]
+        extremes = (float(min(peaks)), float(max(peaks)))
+        return ImageFormat(bands, dtype, tuple(mean.tolist()), tuple(std.tolist()), extremes)

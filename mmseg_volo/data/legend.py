@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmseg_volo.data.class_table import Entry, parse_colour
-from mmseg_volo.data.mask_survey import TRANSPARENT, Mark, Survey
-from mmseg_volo.data.mask_values import BLACK, Value, sharpened, spell, values_of
+from mmseg_volo.data.class_records import Entry, parse_colour
+from mmseg_volo.data.mask_survey import Survey
+from mmseg_volo.data.mask_values import decompressed, goes_by_colour, is_soft_binary, values_of
+from mmseg_volo.data.masks import BLACK, TRANSPARENT, Colour, Mark
 from mmseg_volo.data.numbering import (
     TOP_VALUES,
     check_top_is_no_object,
@@ -16,17 +17,18 @@ from mmseg_volo.data.numbering import (
     void_by_custom,
     with_values,
 )
-from mmseg_volo.data.scheme import IGNORED, MAX_CLASSES, Colour, default_palette
+from mmseg_volo.data.palettes import VOC_BORDER, default_palette
+from mmseg_volo.data.scheme import MAX_CLASSES
+from mmseg_volo.data.sources import IGNORED, Sources, Value, as_colour, spell
 from mmseg_volo.errors import UserError, listing
-
-_VOC_BORDER = (224, 224, 192)
 
 
 @dataclass(frozen=True)
 class Legend:
     classes: list[str]
     palette: list[Colour]
-    sources: list[list[Value]]  # of each class, then of the ignored pixels
+    values: list[list[Value]]  # of each class, then of the ignored pixels
+    sources: Sources  # to read more masks like these
     class_of: dict[Mark, int]
     notes: list[str]
 
@@ -56,12 +58,15 @@ class _Inference:
         self.survey, self.table, self.words = survey, table, ignore_words
         self.listed = {entry.colour for entry in table if entry.colour}
         values = values_of(survey, self.listed)
+        self.soft = is_soft_binary(survey, values, table)
+        self.blurred = {m for m, v in values.items() if m.lossy or (self.soft and 0 < v < 255)}
+        if self.soft:
+            values |= {m: 255 * (v > 127) for m, v in values.items() if not m.lossy}
         known = self.listed and self.listed | _parse_ignored(ignore_words, table, True)
-        sharp = sharpened(survey, values, known, len(table))
-        self.notes = ["The masks have blurred edges: each pixel takes the nearest class."] * bool(
-            sharp
-        )
-        self.values = sharp or values
+        self.values = values | decompressed(survey, values, known, table)
+        self.notes = []
+        if self.blurred:
+            self.notes.append("The masks have blurred edges: each pixel takes the nearest class.")
         self.in_colour = any(
             isinstance(v, tuple) and v != TRANSPARENT for v in self.values.values()
         )
@@ -91,7 +96,7 @@ class _Inference:
         if len(self.values) > 2:  # Pascal VOC's unlabelled borders, whatever their colour
             borders = {v for mark, v in self.values.items() if mark.indexed and mark.number == 255}
             if all(channel % 32 == 0 for colour in self.found for channel in colour):
-                borders.add(_VOC_BORDER)
+                borders.add(VOC_BORDER)
             self.ignore |= borders - self.listed
         table = self.table
         if table and not self.listed:
@@ -102,6 +107,23 @@ class _Inference:
                 )
             table = [replace(entry, colour=c) for entry, c in zip(table, sorted(self.found))]
         return {entry.colour: entry.name for entry in table}
+
+    def _ignore_no_data(self) -> None:
+        """The value that GeoTIFFs declare for gaps is no class, unless the table makes it one."""
+        for value in {self.values[mark] for mark in self.survey.no_data} & self.found:
+            if self.table and self.table[0].value is not None:
+                is_named = any(entry.value == value for entry in self.table)
+            else:
+                has_a_line = len(self.table) >= len(self.found) and value not in TOP_VALUES
+                is_named = value in range(len(self.table)) or has_a_line
+            if is_named or value in self.listed or len(self.found) == 2:
+                continue
+            if value in (0, BLACK):  # rasterisers declare it for the background, too
+                raise UserError(
+                    f"{self.example[value]} declares 0 as no data. Pass --ignore 0 if those pixels "
+                    "are unlabelled, or name the value with --classes if they are the background."
+                )
+            self.ignore.add(value)
 
     def _name_numbers(self) -> dict[Value, str]:
         table = self.table
@@ -121,6 +143,7 @@ class _Inference:
 
     def names(self) -> dict[Value, str]:
         """The class name of each value that is not ignored, in the classes' order."""
+        self._ignore_no_data()
         names = self._name_colours() if self.in_colour else self._name_numbers()
         if not self.table:
             self._check_not_blurred()
@@ -152,6 +175,26 @@ class _Inference:
                 "edges, or list the real classes with --classes and pass --ignore unlisted. Or "
                 "are the two folders swapped?"
             )
+
+    def sources(self, values: Sequence[Sequence[Value]]) -> Sources:
+        """`values`, of each class and then of the ignored pixels, as the files store them."""
+        by_colour = goes_by_colour(self.survey, self.listed)
+        stored: dict[Value, set[Value]] = {}
+        for mark, value in self.values.items():
+            if mark not in self.blurred:
+                by_look = by_colour or mark.number is None or value == mark.colour
+                stored.setdefault(value, set()).add(mark.colour if by_look else mark.number)
+
+        def forms(own: Sequence[Value]) -> tuple[Value, ...]:
+            unseen = {as_colour(v) if by_colour else v for v in own if v not in stored}
+            return tuple(sorted(unseen.union(*(stored.get(v, ()) for v in own)), key=spell))
+
+        *classes, ignored = values
+        unlisted = "nearest" if self.soft else "ignore" if "unlisted" in self.words else "refuse"
+        if unlisted == "ignore" and not self.blurred:  # there may be thousands
+            ignored = [value for value in ignored if value in self.ignore]
+        ignored = [*ignored, *self.ignore]  # also those that no mask has held so far
+        return Sources(tuple(map(forms, classes)), forms(ignored), unlisted)
 
     def palette(self, values: Sequence[Value]) -> list[Colour]:
         """The colours that users know their classes by, if they have any."""
@@ -185,10 +228,12 @@ def infer_legend(survey: Survey, table: Sequence[Entry], ignore_words: Sequence[
         if is_background(name) and own[0] not in (0, BLACK) and example.keys() & {0, BLACK}:
             inference.notes.append(f"{name!r} is value {spell(own[0])}, not zero. Is that right?")
     class_of = {value: number for number, own in enumerate(sources.values()) for value in own}
+    values = [*sources.values(), sorted(example.keys() - names.keys(), key=spell)]
     return Legend(
         list(sources),
         inference.palette([own[0] for own in sources.values()]),
-        [*sources.values(), sorted(example.keys() - names.keys(), key=spell)],
+        values,
+        inference.sources(values),
         {mark: class_of.get(value, IGNORED) for mark, value in inference.values.items()},
         inference.notes,
     )

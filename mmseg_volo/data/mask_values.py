@@ -1,26 +1,19 @@
 """From the marks in a set of masks to the values that their author meant."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from mmseg_volo.data.mask_survey import TRANSPARENT, Mark, Survey, blurred_beyond_repair
-from mmseg_volo.data.scheme import Colour
+from mmseg_volo.data.class_records import Entry
+from mmseg_volo.data.mask_survey import Survey, blurred_beyond_repair
+from mmseg_volo.data.masks import BLACK, TRANSPARENT, Colour, Mark
+from mmseg_volo.data.sources import Value, are_far_apart, as_colour, nearest
 from mmseg_volo.errors import UserError
 
-Value = Any  # a number or a colour; within one set of masks, all but TRANSPARENT are of one kind
-BLACK = (0, 0, 0)
 
-
-def spell(value: Value) -> str:
-    if isinstance(value, int):
-        return str(value)
-    return "transparent" if value == TRANSPARENT else ",".join(map(str, value))
-
-
-def _goes_by_colour(survey: Survey, listed: Collection[Colour]) -> bool:
+def goes_by_colour(survey: Survey, listed: Collection[Colour]) -> bool:
+    """Whether it is the colours of the masks that mean classes, and not their numbers."""
     marks = survey.pixels.keys()
     deep = [mark for mark in marks if mark.colour is None]
     painted = [mark for mark in marks if mark.number is None and mark.colour != TRANSPARENT]
@@ -34,6 +27,9 @@ def _goes_by_colour(survey: Survey, listed: Collection[Colour]) -> bool:
     shown = {mark.colour for mark in marks} - {BLACK, TRANSPARENT}
     in_palettes = {mark.colour for mark in marks if mark.indexed and mark.number != 255} - {BLACK}
     if shown and (shown <= set(listed) or in_palettes & set(listed)):
+        return True
+    # Nobody shows a class in a grey this dark: a grey file was given a palette, as in a GIF.
+    if {(grey,) * 3 for grey in range(1, 32)} >= in_palettes - {(255, 255, 255)} > set():
         return True
     # Optimisers and editors renumber each file's palette, so that only the colours agree.
     pairs = {(mark.number, mark.colour) for mark in marks if mark.number is not None}
@@ -51,7 +47,7 @@ def _are_numbers_in_disguise(colours: Collection[Colour]) -> bool:
 
 def values_of(survey: Survey, listed: Collection[Colour]) -> dict[Mark, Value]:
     """Each mark's number or colour, whichever all masks agree on. `listed` come from a table."""
-    by_colour = _goes_by_colour(survey, listed)
+    by_colour = goes_by_colour(survey, listed)
     values: dict[Mark, Value] = {
         mark: mark.colour if by_colour or mark.number is None else mark.number
         for mark in survey.pixels
@@ -67,11 +63,28 @@ def values_of(survey: Survey, listed: Collection[Colour]) -> dict[Mark, Value]:
     return values
 
 
-def _is_soft_binary(numbers: Sequence[int], solid: set[int]) -> bool:
-    """Black and white, with greys at the edges only."""
-    has_greys = sum(128 < number < 255 for number in numbers) > 1
-    ends_only = all(number < 12 or number > 243 for number in solid)
-    return has_greys and ends_only and (numbers[0], numbers[-1]) == (0, 255)
+def _totals(counts: Mapping[Mark, int], values: Mapping[Mark, Value]) -> Counter:
+    totals: Counter = Counter()
+    for mark, value in values.items():
+        totals[value] += counts[mark]
+    return totals
+
+
+def is_soft_binary(survey: Survey, values: Mapping[Mark, Value], table: Sequence[Entry]) -> bool:
+    """Whether the lossless masks are black and white, with greys only on the slopes between."""
+    values = {mark: value for mark, value in values.items() if not mark.lossy}
+    pixels, crests = _totals(survey.pixels, values), _totals(survey.crests, values)
+    if len(table) > 2 or not pixels or not all(isinstance(value, int) for value in pixels):
+        return False
+    greys = [number for number in pixels if 12 <= number <= 243]
+    if (min(pixels), max(pixels)) != (0, 255) or any(values.get(m) in greys for m in survey.solid):
+        return False
+    grey_pixels = sum(pixels[grey] for grey in greys)
+    # Faint lines have crests too, but of ever-changing greys.
+    is_class = (crests[grey] > max(pixels[grey] / 2, grey_pixels / 20) for grey in greys)
+    darker = sum(0 < number < 128 for number in pixels)
+    brighter = sum(128 < number < 255 for number in pixels)
+    return darker > 0 and brighter > 1 and not any(is_class)
 
 
 def _grey_levels(pixels: Counter, solid: set[int]) -> list[int]:
@@ -80,37 +93,50 @@ def _grey_levels(pixels: Counter, solid: set[int]) -> list[int]:
     for number in sorted(solid, key=pixels.__getitem__, reverse=True):
         if all(abs(number - level) > 16 for level in levels):
             levels.append(number)
-    for end, nearest in (0, min(pixels)), (255, max(pixels)):  # thin lines fill no block
-        if abs(nearest - end) < 56 and all(abs(level - end) > 80 for level in levels):
+    for end, extreme in (0, min(pixels)), (255, max(pixels)):  # thin lines fill no block
+        if abs(extreme - end) < 56 and all(abs(level - end) > 80 for level in levels):
             levels.append(end)
     return [0 if level < 4 else 255 if level > 251 else level for level in levels]
 
 
-def sharpened(
-    survey: Survey, values: dict[Mark, Value], listed: Collection[Colour], names: int
-) -> dict[Mark, Value] | None:
-    """Values that JPEG or a smooth resize made up, moved to the nearest real one; None if sharp."""
-    pixels: Counter = Counter()
-    for mark, value in values.items():
-        pixels[value] += survey.pixels[mark]
-    grey = all(isinstance(value, int) for value in pixels)
-    solid = {values[mark] for mark in survey.solid}
+def _check_no_thin_class(survey: Survey, values: Mapping[Mark, Value], levels: list[int]) -> None:
+    """A grey line fills no block, so it has no level, and would be moved to another class."""
+    far = [mark for mark, value in values.items() if min(abs(value - n) for n in levels) > 64]
+    crests = sum(survey.crests[mark] for mark in far)
+    if crests > max(sum(survey.pixels[mark] for mark in far) / 2, 50):
+        mark = max(far, key=survey.crests.__getitem__)
+        raise UserError(
+            f"{survey.example[mark]} is a JPEG or the like, with thin lines of about "
+            f"{values[mark]} that may be a class. List each class's value with --classes, or "
+            "export the masks again as PNG."
+        )
+
+
+def decompressed(
+    survey: Survey, values: Mapping[Mark, Value], listed: Collection[Colour], table: Sequence[Entry]
+) -> dict[Mark, Value]:
+    """The marks of lossy masks, each with the nearest real value. Other masks are left alone."""
+    lossy = {mark: value for mark, value in values.items() if mark.lossy}
+    exact = {value for mark, value in values.items() if not mark.lossy} - {TRANSPARENT}
+    if not survey.lossy or not lossy:
+        return {}
     levels: list[Value]
-    if not survey.lossy:
-        if not (grey and len(pixels) > names and _is_soft_binary(sorted(pixels), solid)):
-            return None
-        levels = [0, 255]
-    elif listed:
+    if listed:
         levels = sorted(listed)  # a grey value is as far from each as its three equal channels are
-    elif grey:
-        levels = _grey_levels(pixels, solid)
+    elif all(isinstance(value, int) for value in values.values()):
+        named = {entry.value for entry in table if entry.value is not None}
+        known = exact | (named if are_far_apart(list(named)) else set())
+        solid = {lossy[mark] for mark in survey.solid if mark.lossy}
+        seen = _grey_levels(_totals(survey.pixels, lossy), solid)
+        levels = [*known, *(level for level in seen if all(abs(level - n) > 16 for n in known))]
+        if levels:
+            _check_no_thin_class(survey, lossy, levels)
     else:
         raise UserError(
             f"{survey.lossy} is a colour JPEG or the like, which blurs the colours. List them "
             "with --classes (name,R,G,B on each line), or export the masks again as PNG."
         )
-    points = np.array(levels).reshape(len(levels), 3 if survey.lossy and listed else 1)
-    gaps = [np.linalg.norm(a - b) for i, a in enumerate(points) for b in points[:i]]
-    if survey.lossy and min(gaps, default=0) < 40:
-        raise UserError(blurred_beyond_repair(survey.lossy, sorted(levels if gaps else pixels)))
-    return {m: levels[np.square(points - v).sum(1).argmin()] for m, v in values.items()}
+    if len(levels) < 2 or not are_far_apart(levels):
+        close = levels if len(levels) > 1 else {*lossy.values()}
+        raise UserError(blurred_beyond_repair(survey.lossy, sorted(close)))
+    return dict(zip(lossy, nearest(levels, [as_colour(value) for value in lossy.values()])))

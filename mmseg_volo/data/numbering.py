@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmseg_volo.data.class_table import Entry
+from mmseg_volo.data.class_records import Entry
 from mmseg_volo.errors import UserError, listing
 
 TOP_VALUES = {255, 65535}

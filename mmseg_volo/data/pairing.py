@@ -10,7 +10,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from mmseg_volo.errors import UserError
-from mmseg_volo.files import image_files
+from mmseg_volo.files import image_files, passed_over, unread_images
 
 _CITYSCAPES_FRAME = re.compile(r"[^_]+_\d{6}_\d{6}(?=_|$)")
 _MASK_ENDING = re.compile(r"[_. -](l|gt|masks?|labels?|seg\w*|ann\w*)$", re.IGNORECASE)
@@ -29,7 +29,9 @@ def images_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
     if not (found := image_files(folder)):
-        raise UserError(f"The folder {folder} holds no images (PNG, JPEG, TIFF, BMP, WebP, ...).")
+        fault = f"The folder {folder} holds no images (PNG, JPEG, TIFF, BMP, WebP, ...)."
+        unread = unread_images(folder)
+        raise UserError(f"{fault} {passed_over(unread)}" if unread else fault)
     return found
 
 

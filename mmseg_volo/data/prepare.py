@@ -3,21 +3,29 @@
 import hashlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from mmseg_volo.data.class_table import read_class_table
 from mmseg_volo.data.decoding import decode, upright
-from mmseg_volo.data.image_survey import ImageFacts, ImageSurvey, facts_of
+from mmseg_volo.data.image_survey import ImageFacts, ImageSurvey, facts_of, fingerprint
 from mmseg_volo.data.legend import Legend, infer_legend
-from mmseg_volo.data.mask_survey import Mask, Survey, read_mask
-from mmseg_volo.data.mask_values import spell
+from mmseg_volo.data.mask_survey import Survey
+from mmseg_volo.data.masks import Mask, read_mask
 from mmseg_volo.data.pairing import check_same_size, no_image, no_mask, pair_folders
 from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme, count_values
+from mmseg_volo.data.sources import spell
 from mmseg_volo.errors import UserError, listing
-from mmseg_volo.files import distinct_stems, new_folder, write_json
+from mmseg_volo.files import (
+    distinct_stems,
+    is_vacant,
+    new_folder,
+    passed_over,
+    unread_images,
+    write_json,
+)
 from mmseg_volo.parallel import all_of
 from mmseg_volo.tables import table_text
 
@@ -31,9 +39,10 @@ class _Pair:
     orientation: int = 1  # the image's
     # Whether the mask was drawn on the image as stored, not upright. None if sizes do not tell.
     as_stored: bool | None = None
+    fingerprint: bytes | None = None  # of the image's pixels
 
 
-def _find_pairs(sources: dict[str, tuple[Path, Path]]) -> list[_Pair]:
+def _find_pairs(sources: dict[str, tuple[Path, Path]], notes: list[str]) -> list[_Pair]:
     pairs, faults = [], []
     spare: dict[Path, str] = {}
     for split, (images, masks) in sources.items():
@@ -49,7 +58,7 @@ def _find_pairs(sources: dict[str, tuple[Path, Path]]) -> list[_Pair]:
         )
     used = {pair.mask for pair in pairs}
     if faults := faults or [fault for mask, fault in spare.items() if mask not in used]:
-        raise UserError(listing(faults, 5, "\n"))
+        raise UserError("\n".join([listing(faults, 5, "\n"), *notes]))
     # Sets that number each split from 1 are common, so names need differ only within a split.
     for split in sources:
         members = [pair for pair in pairs if pair.split == split]
@@ -60,20 +69,36 @@ def _find_pairs(sources: dict[str, tuple[Path, Path]]) -> list[_Pair]:
 
 def _hold_out(pairs: list[_Pair], fraction: float) -> None:
     """By a hash of the name, so that the split depends on neither the machine nor the order."""
-    if not 0 < fraction < 1:
-        raise UserError(f"--val-fraction {fraction} must lie between 0 and 1.")
-    if len(pairs) < 2:
-        raise UserError(f"{pairs[0].image} is the only image: one must be held out. Cut it up.")
     order = sorted(pairs, key=lambda p: hashlib.sha256(p.name.encode(errors="replace")).digest())
-    for pair in order[: min(max(round(fraction * len(pairs)), 1), len(pairs) - 1)]:
-        pair.split = "val"
+    copies: dict[object, list[_Pair]] = {}  # of one image, which stay on one side
+    for pair in order:
+        copies.setdefault(pair.fingerprint or pair.name, []).append(pair)
+    groups = list(copies.values()) if len(copies) > 1 else [[pair] for pair in order]
+    wanted = max(round(fraction * len(pairs)), 1)
+    for group in groups[:-1]:
+        if wanted > 0:
+            wanted -= len(group)
+            for pair in group:
+                pair.split = "val"
+
+
+def _check_splits_differ(pairs: list[_Pair]) -> None:
+    trained_on = {pair.fingerprint: pair.image for pair in pairs if pair.split == "train"}
+    faults = [
+        f"{pair.image} is the same image as {trained_on[pair.fingerprint]}, which is trained on."
+        for pair in pairs
+        if pair.split == "val" and pair.fingerprint and pair.fingerprint in trained_on
+    ]
+    if faults:
+        advice = "That would flatter the validation score. Remove one of each, with its mask."
+        raise UserError("\n".join([listing(faults, 5, "\n"), advice]))
 
 
 def _inspect(pair: _Pair) -> tuple[_Pair, ImageFacts, Mask]:
     image, mask = decode(pair.image), read_mask(pair.mask)
     stored = image.pixels.shape[:2]
     shown = upright(image.pixels, image.orientation).shape[:2]
-    pair.orientation = image.orientation
+    pair.orientation, pair.fingerprint = image.orientation, fingerprint(image)
     if stored != shown:
         pair.as_stored = mask.shape == stored
     check_same_size(pair.image, stored if pair.as_stored else shown, pair.mask, mask.shape)
@@ -105,7 +130,7 @@ def _summary(legend: Legend, pixels: np.ndarray) -> str:
             listing([*map(spell, sources)], 4, " "),
             f"{pixels[number] / pixels.sum():.2%}",
         )
-        for number, name, sources in zip(numbers, [*legend.classes, "(ignored)"], legend.sources)
+        for number, name, sources in zip(numbers, [*legend.classes, "(ignored)"], legend.values)
         if sources
     ]
     return table_text(("label", "class", "source value", "share"), rows, "><<>")
@@ -123,22 +148,31 @@ def prepare(
 ) -> str:
     """Write the data set to `out`, and return an account of what was inferred."""
     sources = {"train": (images, masks)} | ({"val": val} if val else {})
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if not is_vacant(out):
         raise UserError(f"{out} exists and is not empty. Remove it, or choose another --out.")
-    for folder in (folder for both in sources.values() for folder in both):
+    folders = {folder for both in sources.values() for folder in both}
+    for folder in folders:
         if out.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"--out {out} lies inside the source {folder}. Choose another place.")
     table = read_class_table(classes) if classes else []
-    pairs = _find_pairs(sources)
-    if not val:
-        _hold_out(pairs, val_fraction)
+    if not 0 < val_fraction < 1:
+        raise UserError(f"--val-fraction {val_fraction} must lie between 0 and 1.")
+    unread = {path for folder in folders if folder.is_dir() for path in unread_images(folder)}
+    notes = [passed_over(sorted(unread))] if unread else []
+    pairs = _find_pairs(sources, notes)
+    if len(pairs) < 2:
+        raise UserError(f"{pairs[0].image} is the only image: one must be held out. Cut it up.")
 
     survey, image_survey = Survey(), ImageSurvey()
     for pair, facts, mask in all_of(_inspect, pairs, "reading"):
         survey.add(pair.mask, mask)
         image_survey.add(pair.image, facts)
     legend, image_format = infer_legend(survey, table, ignore), image_survey.format()
-    notes = legend.notes + _settle_orientations(pairs)
+    notes += legend.notes + _settle_orientations(pairs)
+    if val:
+        _check_splits_differ(pairs)
+    else:
+        _hold_out(pairs, val_fraction)
     scheme = Scheme.from_meta(dict(classes=legend.classes, palette=legend.palette))
 
     with new_folder(out) as folder:
@@ -156,9 +190,11 @@ def prepare(
         pixels = {"train": np.zeros(256, int), "val": np.zeros(256, int)}
         for split, counts in all_of(write, pairs, "writing"):
             pixels[split] += counts
-        description = dict(classes=scheme.classes, palette=scheme.palette)
+        description: dict = dict(classes=scheme.classes, palette=scheme.palette)
         description |= dict(train_pixels=pixels["train"][: len(scheme.classes)].tolist())
-        write_json(folder / DESCRIPTION, description | dict(image_format=asdict(image_format)))
+        origin = replace(legend.sources, turned=any(pair.as_stored for pair in pairs))
+        description |= dict(image_format=image_format.to_meta(), sources=asdict(origin))
+        write_json(folder / DESCRIPTION, description)
 
     for split, counts in pixels.items():
         if absent := [name for name, count in zip(legend.classes, counts) if not count]:

@@ -1,6 +1,5 @@
 """A data set's classes, and how its label files number them."""
 
-import colorsys
 import runpy
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,22 +14,16 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from mmseg_volo.data.decoding import decode, upright
+from mmseg_volo.data.decoding import Decoded, decode
 from mmseg_volo.data.images import ImageFormat
+from mmseg_volo.data.masks import USE_PREPARE, Colour, numbers_in
+from mmseg_volo.data.palettes import UNCLEAR, default_palette, ignored_colour, renumbering
+from mmseg_volo.data.sources import IGNORED, Sources
 from mmseg_volo.errors import UserError, listing
 from mmseg_volo.files import PREDICTED, read_json, replacing
 
-IGNORED = 255
 MAX_CLASSES = 255
 DESCRIPTION = "dataset.json"
-Colour = tuple[int, ...]
-_PREPARE = "`mmseg-volo prepare` converts such masks."
-
-
-def default_palette(count: int) -> list[Colour]:
-    """Hues a golden angle apart, so that neighbouring classes differ."""
-    shades = ((i * 0.618 % 1, 0.85 - i % 3 * 0.15, 0.95 - i // 3 % 3 * 0.2) for i in range(count))
-    return [tuple(round(255 * c) for c in colorsys.hsv_to_rgb(*shade)) for shade in shades]
 
 
 def count_values(labels: np.ndarray) -> np.ndarray:
@@ -44,27 +37,8 @@ def count_values(labels: np.ndarray) -> np.ndarray:
 def only_0_and_255(example: object) -> str:
     return (
         f"{example} and all masks beside it hold only 0 and 255. Here 255 means 'ignore', which "
-        f"leaves one class and a perfect score. {_PREPARE}"
+        f"leaves one class and a perfect score. {USE_PREPARE}"
     )
-
-
-def read_numbers(path: Path) -> np.ndarray:
-    """(H, W) uint8: the numbers in a label or prediction file, or an error if it holds none."""
-    decoded = decode(path)
-    if decoded.lossy:
-        raise UserError(f"{path} is a JPEG or the like, which blurs labels. {_PREPARE}")
-    pixels = decoded.pixels
-    if decoded.alpha and (pixels[..., -1] == pixels[0, 0, -1]).all():
-        pixels = pixels[..., :-1]
-    if pixels.shape[2] > 1 and (pixels != pixels[..., :1]).any():
-        raise UserError(f"{path} holds colours, not class numbers. {_PREPARE}")
-    values = upright(pixels[..., 0], decoded.orientation)
-    if values.dtype != np.uint8:
-        with np.errstate(invalid="ignore"):
-            wrong = values[values != values.astype(np.uint8)]
-        if len(wrong):
-            raise UserError(f"{path} holds the value {wrong[0]}, which is no class. {_PREPARE}")
-    return np.ascontiguousarray(values, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -76,6 +50,7 @@ class Scheme:
     values: tuple[int, ...]  # each class's number in the files
     ignored: tuple[int, ...] = (IGNORED,)
     image_format: ImageFormat = field(default_factory=ImageFormat)
+    sources: Sources | None = field(default=None, compare=False)  # the masks given to `prepare`
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], source: object = "metainfo") -> Self:
@@ -100,16 +75,25 @@ class Scheme:
         ignored = meta.get("ignored_values") or [*range(first), IGNORED]
         if len(set(values)) != len(classes) or not {*values, *ignored} <= set(range(256)):
             raise UserError(f'{source}: "label_values" needs a distinct byte for each class.')
-        return cls(classes, tuple(map(tuple, colours)), tuple(values), tuple(ignored), image_format)
+        try:
+            sources = Sources.of(meta["sources"]) if meta.get("sources") else None
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f'{source}: "sources" is not as `prepare` wrote it.') from error
+        if sources and len(sources.values) != len(classes):
+            raise UserError(f'{source}: "sources" needs values for each class. Mend or remove it.')
+        palette = tuple(map(tuple, colours))
+        return cls(classes, palette, tuple(values), tuple(ignored), image_format, sources)
 
     def to_meta(self) -> dict[str, Any]:
-        return dict(
+        """What `from_meta` takes, in plain types."""
+        meta = dict(
             classes=self.classes,
             palette=[list(colour) for colour in self.palette],
             label_values=self.values,
             ignored_values=self.ignored,
-            image_format=asdict(self.image_format),
+            image_format=self.image_format.to_meta(),
         )
+        return meta | dict(sources=asdict(self.sources)) if self.sources else meta
 
     @cached_property
     def _to_class(self) -> np.ndarray:
@@ -119,8 +103,17 @@ class Scheme:
         table[list(self.values)] = range(len(self.values))
         return table
 
+    def check_not_binary(self, pixels: np.ndarray, example: object) -> None:
+        """Refuse masks of 0 and 255 alone, whose objects would all be ignored.
+
+        Args:
+            pixels: (256,) counts of the classes in memory, over all masks.
+            example: a mask that holds 255.
+        """
+        if self.ignores_all_objects(pixels):
+            raise UserError(only_0_and_255(example))
+
     def ignores_all_objects(self, pixels: np.ndarray) -> bool:
-        """Whether these 256 counts of classes in memory come from masks of 0 and 255 alone."""
         return bool(self.ignored == (IGNORED,) and pixels[IGNORED] and not pixels[1:IGNORED].any())
 
     def of_labels(self, path: Path) -> "Scheme":
@@ -139,9 +132,32 @@ class Scheme:
                 "Correct the file, or check that it belongs to this data set."
             )
 
+    def has_own_palette(self, decoded: Decoded) -> bool:
+        """Whether a file shows each class's number in that class's colour, as `write_mask` does."""
+        if decoded.palette is None or decoded.palette_entries != 256:
+            return False
+        return np.array_equal(decoded.palette[list(self.values), :3], self.palette)
+
+    def numbers_in(self, decoded: Decoded, path: Path) -> np.ndarray:
+        """(H, W) uint8: a label file's numbers, as they were before any change to its palette."""
+        numbers = numbers_in(decoded, path)
+        if decoded.palette is None:
+            return numbers
+        palette = decoded.palette[: min(decoded.palette_entries, 256), :3].tobytes()
+        table = renumbering(palette, self.values, self.palette, self.ignored)
+        if table is None:
+            return numbers
+        if len(unclear := np.flatnonzero((table == UNCLEAR) & (count_values(numbers) > 0))):
+            raise UserError(
+                f"{path} holds the value {unclear[0]}, whose colour in the file's palette is not "
+                "that of one class. Save the class numbers without a palette."
+            )
+        return cv2.LUT(numbers, table.astype(np.uint8))
+
     def read_labels(self, path: Path) -> np.ndarray:
         """(H, W) uint8 classes."""
-        scheme, numbers = self.of_labels(path), read_numbers(path)
+        scheme = self.of_labels(path)
+        numbers = scheme.numbers_in(decode(path), path)
         labels = cv2.LUT(numbers, scheme._to_class)
         if (labels == len(self.classes)).any():
             scheme.check_values(path, count_values(numbers), scheme.ignored)
@@ -151,6 +167,8 @@ class Scheme:
         """A palette PNG, numbered like the data set's own label files."""
         numbers, colours = np.full(256, IGNORED, np.uint8), np.zeros((256, 3), np.uint8)
         numbers[: len(self.values)], colours[list(self.values)] = self.values, self.palette
+        if IGNORED not in self.values:
+            colours[IGNORED] = ignored_colour(self.palette)
         image = Image.fromarray(cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers))
         image.putpalette(colours.tobytes())
         comments = PngInfo()

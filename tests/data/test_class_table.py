@@ -3,7 +3,8 @@ import json
 import pytest
 
 from mmseg_volo import UserError
-from mmseg_volo.data.class_table import Entry, read_class_table
+from mmseg_volo.data.class_records import Entry
+from mmseg_volo.data.class_table import read_class_table
 
 NAMES = ["soil", "crop row", "herbe é 2"]
 COLOURS = [(0, 0, 0), (200, 30, 10), (20, 90, 250)]
@@ -77,6 +78,16 @@ def test_yaml_utf_16_and_numbered_names(tmp_path):
     assert read(tmp_path, "zone 1\nzone 2") == [Entry("zone 1"), Entry("zone 2")]
 
 
+def test_no_row_is_lost_or_made_up(tmp_path):
+    assert read(tmp_path, "title\ntext") == [Entry("title"), Entry("text")]
+    assert read(tmp_path, "category\ntitle\ntext") == [Entry("title"), Entry("text")]
+    assert read(tmp_path, "#1 grade\nreject") == [Entry("#1 grade"), Entry("reject")]
+    assert read(tmp_path, "5 a\n1 b\n2 b") == [Entry("a", 5), Entry("b", 1), Entry("b", 2)]
+    assert read(tmp_path, "id,name,mask value\n1,a,0\n2,b,9") == [Entry("a", 0), Entry("b", 9)]
+    with pytest.raises(UserError, match="'1' twice"):
+        read(tmp_path, "names:\n  0: a\n  1: b\n  1: c\n", "a.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -87,6 +98,15 @@ def test_yaml_utf_16_and_numbered_names(tmp_path):
         ("a,1,2,3\nb,4,5,6\nc,7", "c,7"),
         ("a,1,2,300\nb,0,0,0", "300"),
         ("é\nb", "UTF-8"),
+        ("value,class\n2,box\n0,ground\nn/a,unlabelled", "n/a"),
+        ("Nummer;Klasse\n2;box\n0;ground\n3-5;plant", "3-5"),
+        ("0,ground\nn/a,unlabelled\n1,disc\n2,box", "n/a"),
+        ("ground,\ndisc,1\nbox,2", "ground"),
+        ("a\t2\tremark\nb\t1\tremark", "header"),
+        ("name,value,value\na,0,1\nb,1,0", "two columns"),
+        ('{"a": 0, "b": 1, "a": 2}', "'a' twice"),
+        ('[["a", 1], ["b", 0]]', "no class name"),
+        ('{"classes": ["a", "b"], "palette": [[1, 2, 3]]}', "no colour for 'b'"),
     ],
 )
 def test_faults_are_named(text, cause, tmp_path):

@@ -2,6 +2,7 @@ import struct
 import zlib
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -11,6 +12,7 @@ from PIL import Image, ImageOps
 
 from mmseg_volo import UserError
 from mmseg_volo.data.decoding import decode
+from mmseg_volo.data.image_survey import ImageSurvey, facts_of
 from mmseg_volo.data.images import ImageFormat, read_image
 from mmseg_volo.parallel import each
 
@@ -72,6 +74,97 @@ def test_five_bands_in_any_tiff_layout(layout, tmp_path):
     )
     tifffile.imwrite(path := tmp_path / "a.tif", stored, compression="lzw", **options)
     assert np.array_equal(read_image(path, scaled(5, "uint16")), bands)
+
+
+def surveyed(*paths):
+    survey = ImageSurvey()
+    for path in paths:
+        survey.add(path, facts_of(decode(path)))
+    return ImageFormat.of(survey.format().to_meta())
+
+
+def netpbm(pixels):
+    kind = b"P6" if pixels.ndim == 3 else b"P5"
+    return kind + b" 40 24 4095\n" + pixels.astype(">u2").tobytes()
+
+
+DEEP = {
+    "jp2": lambda x: imagecodecs.jpeg2k_encode(x, level=0, codecformat="jp2", bitspersample=12),
+    "j2k": lambda x: imagecodecs.jpeg2k_encode(x, level=0, codecformat="j2k", bitspersample=12),
+    "avif": lambda x: imagecodecs.avif_encode(x, level=100, bitspersample=12),
+    "pnm": netpbm,
+}
+
+
+@pytest.mark.parametrize("grey", [False, True])
+@pytest.mark.parametrize("suffix", DEEP)
+def test_12_bits_are_kept_in_every_format(suffix, grey, tmp_path):
+    deep = (RGB[..., 0] if grey else RGB).astype(np.uint16) * 16
+    (path := tmp_path / f"a.{suffix}").write_bytes(DEEP[suffix](deep))
+    assert np.array_equal(read_image(path, surveyed(path))[..., ::-1].squeeze(), deep)
+    # Data of unmeasured range reads them as a viewer does.
+    viewed = Image.open(path)
+    wanted = scaled(1, "uint16") if viewed.mode.startswith("I") else PHOTO
+    viewed = np.asarray(viewed if viewed.mode.startswith("I") else viewed.convert("RGB"), float)
+    error = read_image(path, wanted)[..., ::-1].squeeze() - viewed
+    assert np.abs(error).max() <= viewed.max() / 200
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
+def test_few_bits_read_as_a_viewer_shows_them(bits, photometric, tmp_path):
+    path, pixels = tmp_path / "a.tif", RGB[..., 0] >> (8 - bits)
+    tifffile.imwrite(path, pixels, bitspersample=bits, photometric=photometric)
+    assert np.array_equal(read_image(path, PHOTO), Image.open(path).convert("RGB"))
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp", "tif"])
+def test_further_frames_are_not_dropped(suffix, tmp_path):
+    first, second = Image.fromarray(RGB), Image.fromarray(~RGB)
+    first.save(path := tmp_path / f"a.{suffix}", save_all=True, append_images=[second])
+    with pytest.raises(UserError, match="one image per file"):
+        read_image(path, PHOTO)
+
+
+@pytest.mark.parametrize("preview_first", [False, True])
+def test_previews_and_overviews_are_no_pages(preview_first, tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        if preview_first:
+            file.write(RGB[::3, ::3], subfiletype=1, metadata=None)
+        file.write(RGB, metadata=None)
+        file.write(RGB[::2, ::2], subfiletype=1, metadata=None)
+        file.write(RGB[..., 0] > 9, subfiletype=4, photometric="mask", metadata=None)
+    assert np.array_equal(read_image(path, PHOTO)[..., ::-1], RGB)
+
+
+def test_half_a_jpeg_in_a_tiff_is_refused(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.tile(RGB, (4, 4, 1)), compression="jpeg")
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(UserError, match="cut short"):
+        read_image(path, PHOTO)
+
+
+def test_an_8_bit_gap_is_one_in_all_bands(tmp_path):
+    pixels = np.array([[[0, 0, 0], [0, 9, 9]]], np.uint8)
+    tifffile.imwrite(path := tmp_path / "a.tif", pixels, extratags=[(42113, "s", 0, "0")])
+    assert read_image(path, PHOTO)[..., ::-1].tolist() == [[[124, 116, 104], [0, 9, 9]]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "top", "ordinary", "foreign"),
+    [("uint16", 4000, [0, 0.01, 1, 3], [16]), ("float32", 255, [0, 0.05, 1, 3], [1 / 255, 40])],
+)
+def test_images_on_another_scale_are_refused(dtype, top, ordinary, foreign, tmp_path):
+    scene = RGB[..., 0] / 255 * top
+    tifffile.imwrite(path := tmp_path / "a.tif", scene.astype(dtype))
+    wanted = surveyed(path)
+    glint = scene.copy()
+    glint[0, 0] = 65535
+    for image in glint, np.full_like(scene, 65535), *(scene * factor for factor in ordinary):
+        assert np.array_equal(read_image(image.astype(dtype), wanted)[..., 0], image.astype(dtype))
+    for factor in foreign:
+        with pytest.raises(UserError, match="their scale"):
+            read_image((scene * factor).astype(dtype), wanted)
 
 
 def test_gaps_in_float_rasters_take_the_mean():

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import cv2
 import numpy as np
@@ -203,6 +204,95 @@ def test_validation_images_stay_out_of_training(write, tmp_path, capsys):
     assert "none to train on" in refusal(capsys, *words, "--val", "images", "masks")
     assert run(*words, "--val", "images/3", "masks/3") == 0
     assert len(list(tmp_path.glob("out/images/train/*"))) == 3
+
+
+def test_copies_of_an_image_stay_on_one_side(write, tmp_path, capsys):
+    words = write()
+    for folder in "images", "masks":
+        shutil.copytree(folder, f"more/{folder}")
+    assert "0.png" in refusal(capsys, *words, "--val", "more/images", "more/masks")
+    for path in list(tmp_path.glob("more/*/*")):
+        path.rename(f"{path.parent.name}/copy{path.name}")
+    assert run(*words, "--val-fraction", 0.4) == 0
+    held_out = {path.stem for path in tmp_path.glob("out/images/val/*")}
+    assert len(held_out) == 4 and len({stem[-1] for stem in held_out}) == 2
+
+
+def test_a_folder_that_exists_is_filled_and_not_replaced(write, tmp_path):
+    (tmp_path / "out/lost+found").mkdir(parents=True)
+    before = (tmp_path / "out").stat().st_ino
+    assert run(*write()) == 0
+    assert (tmp_path / "out").stat().st_ino == before
+    names = {path.name for path in (tmp_path / "out").iterdir()}
+    assert names == {"lost+found", "dataset.json", "images", "labels"}
+
+
+def test_images_in_unread_formats_are_named(write, tmp_path, capsys):
+    words = write()
+    (tmp_path / "images/scan.dcm").touch()
+    assert run(*words) == 0
+    assert "scan.dcm" in capsys.readouterr().out
+
+
+def with_lines(*greys):
+    def draw(labels):
+        mask = labels * np.uint8(255)
+        for place, grey in enumerate(greys):
+            mask[5 + 24 * place] = grey
+        return Image.fromarray(mask)
+
+    return draw
+
+
+@pytest.mark.parametrize("greys", [(128,), (150, 200), (60, 150, 200)], ids=str)
+def test_thin_grey_classes_are_no_blur(greys, write, tmp_path, capsys):
+    assert "--classes" in refusal(capsys, *write(with_lines(*greys), classes=2))
+    values = [0, *greys, 255]
+    table = "".join(f"{value} c{value}\n" for value in values)
+    assert run(*write(with_lines(*greys), classes=2, table=table)) == 0
+    want = [np.searchsorted(values, with_lines(*greys)(truth(i, 2))) for i in range(4)]
+    assert np.array_equal(labels_in(tmp_path), want)
+
+
+def test_a_thin_grey_class_is_not_merged_among_soft_edges_or_in_a_jpeg(write, tmp_path, capsys):
+    def soft_with_line(labels):
+        (mask := np.array(soft(labels)))[5::12] = 150
+        return Image.fromarray(mask)
+
+    assert "fills no area" in refusal(capsys, *write(soft_with_line, classes=2))
+    shutil.rmtree("masks")
+    assert "thin lines" in refusal(capsys, *write(with_lines(128), classes=2, names=JPEG))
+
+
+def test_one_jpeg_leaves_the_other_masks_alone(write, capsys):
+    words = write(valued(0, 1, 2, 255), classes=4, image=Image.fromarray)
+    shutil.move("masks/0.png", "spare.png")
+    valued(0, 255)(truth(0, 2)).save("masks/0.jpg")
+    assert "0.jpg" in refusal(capsys, *words)
+
+
+def one_hot(labels, count, axis):
+    return np.stack([(labels == n) * np.uint8(255) for n in range(count)], axis)
+
+
+@pytest.mark.parametrize(
+    ("array", "options", "cause"),
+    [
+        (one_hot(truth(0), 2, 0), {}, "pages"),
+        (one_hot(truth(0), 3, 0), dict(photometric="minisblack"), "pages"),
+        (one_hot(truth(0), 2, 2), dict(photometric="minisblack", planarconfig="contig"), "2 bands"),
+        (one_hot(truth(0, 4), 4, 2), dict(photometric="rgb"), "alpha band"),
+        (255 - truth(0), dict(photometric="miniswhite"), "zero is white"),
+        (truth(0) / np.float32(2), {}, "whole numbers"),
+        (COLOURS[truth(0)].astype(np.uint16) * 3, dict(photometric="rgb"), "8 bits"),
+        (truth(0), dict(extratags=[(42113, "s", 0, "0")]), "--ignore 0"),
+    ],
+)
+def test_tiff_masks_with_several_readings_are_refused(array, options, cause, write, capsys):
+    words = write(names=("{}.png", "{}.tif"))
+    tifffile.imwrite("masks/0.tif", array, **options)
+    message = refusal(capsys, *words)
+    assert cause in message and "0.tif" in message
 
 
 def test_gaps_in_geotiffs_stay_out_of_the_scaling(write, tmp_path):
