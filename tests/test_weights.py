@@ -24,6 +24,7 @@ from mmseg.apis import MMSegInferencer, inference_model, init_model
 from mmseg_volo import Predictor, UserError, config_path
 from mmseg_volo.config_text import PlainConfig
 from mmseg_volo.weights import read_checkpoint, tensors_of
+from mmseg_volo.weights.stored_config import config_for_inference
 from tests.running import ROOT, finish, refusal, start
 
 
@@ -246,6 +247,16 @@ def test_an_inferencer_builds_only_registered_classes(tmp_path, monkeypatch, key
     with pytest.raises(UserError, match=f"refused for {key.split('.')[0]}"):
         MMSegInferencer(None, "a.pth", device="cpu")
     assert not Path("made").exists()
+
+
+def test_registered_classes_may_be_named_in_full_and_no_first_weights_are_fetched():
+    config = Config.fromfile(config_path("volo_upernet_ade20k")).to_dict()
+    config["model"]["data_preprocessor"]["type"] = "mmseg.SegDataPreProcessor"
+    config["model"]["decode_head"].update(_scope_="mmseg", act_cfg=dict(type=torch.nn.GELU))
+    checkpoint = dict(meta=dict(cfg=PlainConfig(config).pretty_text))
+    model = config_for_inference(checkpoint, "a.pth")["model"]
+    assert model["decode_head"]["act_cfg"]["type"] == "torch.nn.modules.activation.GELU"
+    assert "init_cfg" not in model["backbone"]
 
 
 def test_a_damaged_download_is_fetched_again(tmp_path, served):

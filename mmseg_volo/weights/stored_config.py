@@ -5,8 +5,11 @@ import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
+from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.logging import print_log
 from mmengine.registry import FUNCTIONS, Registry
 from mmseg.registry import MODELS, TASK_UTILS, TRANSFORMS, VISUALIZERS
@@ -79,11 +82,18 @@ def drop_config_code(checkpoint: dict, source: str) -> None:
         print_log(message, "current", logging.WARNING)
 
 
+def _is_openmmlab(scope: object) -> bool:
+    """Whether this is an installed OpenMMLab package, which a checkpoint may have imported."""
+    return scope in MODULE2PACKAGE and find_spec(str(scope)) is not None
+
+
 def _is_registered(name: object, registries: Sequence[Registry]) -> bool:
-    """Whether `Name`, `scope.Name` or `module.Name` is a registered class. Imports nothing new."""
+    """Whether `Name`, `scope.Name` or `module.Name` is a registered class."""
     if not isinstance(name, str):
         return False
     owner, _, short = name.rpartition(".")
+    if _is_openmmlab(owner):
+        import_module(f"{owner}.registry")
     in_module = vars(sys.modules[owner]).get(short) if owner in sys.modules else None
     for registry in registries:
         registry.import_from_location()
@@ -91,8 +101,9 @@ def _is_registered(name: object, registries: Sequence[Registry]) -> bool:
         if not owner and (short in registry.module_dict or short in root.module_dict):
             return True
         for member in root, *root.children.values():
-            if owner == member.scope and short in member.module_dict:
-                return True
+            if owner == member.scope:
+                member.import_from_location()
+                return short in member.module_dict
             if any(in_module is known for known in member.module_dict.values()):
                 return True
     return False
@@ -104,7 +115,7 @@ def _is_harmless(key: str, value: object, registries: Sequence[Registry]) -> boo
     if key in _NAMING_KEYS:
         return _is_registered(value, registries)
     if key == "_scope_":
-        return f"{value}.registry" in sys.modules
+        return _is_openmmlab(value) or f"{value}.registry" in sys.modules
     if not isinstance(value, str):
         return isinstance(value, int | float)
     if key == "class_weight":  # these two formats hold no code, unlike pickle and YAML
