@@ -20,7 +20,8 @@ _HAS_TRITON = find_spec("triton") is not None
 
 def exporting() -> bool:
     """Whether the model is being recorded for another runtime, which knows only plain operators."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # Before PyTorch 2.12, `torch.compiler.is_exporting()` is also true under `torch.compile`.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def tracing() -> bool:
