@@ -6,11 +6,10 @@ from mmseg.models.losses import CrossEntropyLoss
 from mmseg.utils import SampleList
 from torch import Tensor, nn
 
+from mmseg_volo.forms import everything_is_observed, is_observed
 from mmseg_volo.heads.stock_losses import losses_of, weigh_by_class
 from mmseg_volo.ops.conv import to_pixels
 from mmseg_volo.ops.cross_entropy import upsampled_cross_entropy
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def _is_plain_cross_entropy(loss: nn.Module) -> bool:
@@ -19,8 +18,7 @@ def _is_plain_cross_entropy(loss: nn.Module) -> bool:
         type(loss) is CrossEntropyLoss
         and not (loss.use_sigmoid or loss.use_mask)
         and loss.reduction in ("mean", "sum")
-        and "forward" not in vars(loss)
-        and not any(getattr(loss, x) or getattr(nn.modules.module, f"_global{x}") for x in _HOOKS)
+        and not (is_observed(loss) or everything_is_observed())
     )
 
 
