@@ -26,6 +26,7 @@ from mmseg_volo.data.class_records import (
 from mmseg_volo.errors import UserError
 
 MAX_BYTES = 2**20
+_COMMENT = re.compile(r"#(?!\d|N/A|[A-Z/0]+[!?])")  # not `#1`, nor a spreadsheet's `#REF!`
 _CVAT_EXTRAS = re.compile(r"(:\d+,\d+,\d+):[^:]*:[^:]*$")  # a label's parts and actions
 _BETWEEN = r"""[\s,;:|=()\[\]"']"""
 # How many numbers stand before and after the name; the first three are ITK-SNAP's, QGIS's
@@ -48,8 +49,11 @@ _LAYOUTS = (
 
 def _under_header(lines: list[str]) -> list[Entry] | None:
     delimiter = max("\t;,| ", key=lambda mark: lines[0].count(mark) * (1 if mark == " " else 99))
-    header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    ended = (f"{line}\n" for line in lines)  # a quoted cell may hold a line break
+    header, *rows = csv.reader(ended, delimiter=delimiter, skipinitialspace=True)
     titles = [title_key(title) for title in header if title.strip()]
+    if titles == ["value"] and all(whole_number(line) is not None for line in lines[1:]):
+        raise ValueError("no column holds the class names: title one `name`")
     if len(titles) == 1 or title_key(lines[0]) in LIST_HEADERS:
         is_header = title_key(lines[0]) in LIST_HEADERS and not re.search(r"\d", lines[0])
         return _from_lines(lines[1:]) if is_header and rows else None
@@ -144,7 +148,7 @@ def _parse(text: str, suffix: str) -> list[Entry]:
         line
         for line in lines
         if line.strip(' \t,;|"-\x1a')
-        and (not re.match(r"#(?!\d)", line) or HEX.match(line))
+        and (not _COMMENT.match(line) or HEX.match(line))
         and not re.fullmatch(r"sep=.|```\w*", line)  # Excel's note on its delimiter; Markdown
     ]
     if long := next((line for line in lines if len(line) > 4000), None):

@@ -81,6 +81,7 @@ def test_yaml_utf_16_and_numbered_names(tmp_path):
 def test_no_row_is_lost_or_made_up(tmp_path):
     assert read(tmp_path, "title\ntext") == [Entry("title"), Entry("text")]
     assert read(tmp_path, "category\ntitle\ntext") == [Entry("title"), Entry("text")]
+    assert read(tmp_path, 'id,name\n1,"a\nb"\n2,c') == [Entry("a b", 1), Entry("c", 2)]
     assert read(tmp_path, "#1 grade\nreject") == [Entry("#1 grade"), Entry("reject")]
     assert read(tmp_path, "5 a\n1 b\n2 b") == [Entry("a", 5), Entry("b", 1), Entry("b", 2)]
     assert read(tmp_path, "id,name,mask value\n1,a,0\n2,b,9") == [Entry("a", 0), Entry("b", 9)]
@@ -101,6 +102,8 @@ def test_no_row_is_lost_or_made_up(tmp_path):
         ("value,class\n2,box\n0,ground\nn/a,unlabelled", "n/a"),
         ("Nummer;Klasse\n2;box\n0;ground\n3-5;plant", "3-5"),
         ("0,ground\nn/a,unlabelled\n1,disc\n2,box", "n/a"),
+        ("value,name\n#REF!,ground\n1,disc\n2,box", "#REF!"),
+        ("value\n0\n5", "class names"),
         ("ground,\ndisc,1\nbox,2", "ground"),
         ("a\t2\tremark\nb\t1\tremark", "header"),
         ("name,value,value\na,0,1\nb,1,0", "two columns"),
