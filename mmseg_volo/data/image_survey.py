@@ -42,8 +42,8 @@ def facts_of(decoded: Decoded) -> ImageFacts:
         return ImageFacts(bands, dtype, False, np.zeros((3, bands)), np.full(bands, 255))
     gaps = gaps_in(pixels, decoded)
     known = np.broadcast_to(True if gaps is None else ~gaps, pixels.shape)
-    ends = [end(pixels, (0, 1), where=known, initial=0) for end in (np.min, np.max)]
-    peaks = np.abs(np.array(ends, float)).max(0)
+    planes = np.moveaxis(np.where(known, pixels, 0), 2, 0)
+    peaks = np.array([max(-float(plane.min()), float(plane.max())) for plane in planes])
     step = max(int((pixels.shape[0] * pixels.shape[1] / _SAMPLE) ** 0.5), 1)
     sample = np.moveaxis(pixels[::step, ::step], 2, 0).reshape(bands, -1).astype(float, order="C")
     known = np.moveaxis(known[::step, ::step], 2, 0).reshape(bands, -1)

@@ -31,7 +31,7 @@ class ImageFormat:
         if not stored:
             return cls()
         mean, std = tuple(stored["mean"]), tuple(stored["std"])
-        peaks = tuple(stored.get("peaks") or ()) or None
+        peaks = (min(stored["peaks"]), max(stored["peaks"])) if stored.get("peaks") else None
         return cls(stored["bands"], stored["dtype"], mean, std, peaks)
 
     def to_meta(self) -> dict[str, Any]:

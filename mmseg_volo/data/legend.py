@@ -57,7 +57,8 @@ class _Inference:
     def __init__(self, survey: Survey, table: Sequence[Entry], ignore_words: Sequence[str]) -> None:
         self.survey, self.table, self.words = survey, table, ignore_words
         self.listed = {entry.colour for entry in table if entry.colour}
-        values = values_of(survey, self.listed)
+        values = values_of(survey, table)
+        self.by_colour = goes_by_colour(survey, table)
         self.soft = is_soft_binary(survey, values, table)
         self.blurred = {m for m, v in values.items() if m.lossy or (self.soft and 0 < v < 255)}
         if self.soft:
@@ -178,15 +179,14 @@ class _Inference:
 
     def sources(self, values: Sequence[Sequence[Value]]) -> Sources:
         """`values`, of each class and then of the ignored pixels, as the files store them."""
-        by_colour = goes_by_colour(self.survey, self.listed)
         stored: dict[Value, set[Value]] = {}
         for mark, value in self.values.items():
             if mark not in self.blurred:
-                by_look = by_colour or mark.number is None or value == mark.colour
+                by_look = self.by_colour or mark.number is None or value == mark.colour
                 stored.setdefault(value, set()).add(mark.colour if by_look else mark.number)
 
         def forms(own: Sequence[Value]) -> tuple[Value, ...]:
-            unseen = {as_colour(v) if by_colour else v for v in own if v not in stored}
+            unseen = {as_colour(v) if self.by_colour else v for v in own if v not in stored}
             return tuple(sorted(unseen.union(*(stored.get(v, ()) for v in own)), key=spell))
 
         *classes, ignored = values

@@ -12,9 +12,9 @@ from mmseg_volo.data.sources import Value, are_far_apart, as_colour, nearest
 from mmseg_volo.errors import UserError
 
 
-def goes_by_colour(survey: Survey, listed: Collection[Colour]) -> bool:
+def goes_by_colour(survey: Survey, table: Sequence[Entry]) -> bool:
     """Whether it is the colours of the masks that mean classes, and not their numbers."""
-    marks = survey.pixels.keys()
+    marks, listed = survey.pixels.keys(), {entry.colour for entry in table}
     deep = [mark for mark in marks if mark.colour is None]
     painted = [mark for mark in marks if mark.number is None and mark.colour != TRANSPARENT]
     if deep and painted:
@@ -26,7 +26,12 @@ def goes_by_colour(survey: Survey, listed: Collection[Colour]) -> bool:
         return bool(painted)
     shown = {mark.colour for mark in marks} - {BLACK, TRANSPARENT}
     in_palettes = {mark.colour for mark in marks if mark.indexed and mark.number != 255} - {BLACK}
-    if shown and (shown <= set(listed) or in_palettes & set(listed)):
+    if shown and (shown <= listed or in_palettes & listed):
+        return True
+    # The table may list the greys that a palette, or a file of few bits, shows.
+    numbers = {entry.value for entry in table if entry.value is not None}
+    numbered = all(mark.number in {*numbers, 255, None} for mark in marks)
+    if shown and shown <= set(map(as_colour, numbers)) and not numbered:
         return True
     # Nobody shows a class in a grey this dark: a grey file was given a palette, as in a GIF.
     if {(grey,) * 3 for grey in range(1, 32)} >= in_palettes - {(255, 255, 255)} > set():
@@ -45,9 +50,9 @@ def _are_numbers_in_disguise(colours: Collection[Colour]) -> bool:
     return bool(grey or (np.count_nonzero(channels.any(0)) == 1 and channels.max() < 255))
 
 
-def values_of(survey: Survey, listed: Collection[Colour]) -> dict[Mark, Value]:
-    """Each mark's number or colour, whichever all masks agree on. `listed` come from a table."""
-    by_colour = goes_by_colour(survey, listed)
+def values_of(survey: Survey, table: Sequence[Entry]) -> dict[Mark, Value]:
+    """Each mark's number or colour, whichever all masks agree on."""
+    by_colour, listed = goes_by_colour(survey, table), any(entry.colour for entry in table)
     values: dict[Mark, Value] = {
         mark: mark.colour if by_colour or mark.number is None else mark.number
         for mark in survey.pixels
