@@ -22,7 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 # Runners swap these for one another after a model is built.
 BATCH_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, SyncBatchNorm, _BatchNormXd)
 _HEAD_STEPS = ("_forward_feature", "psp_forward", "cls_seg")
-_STEPS = frozenset(("forward", "_conv_forward", "_transform_inputs", *_HEAD_STEPS))
+_STEPS = ("forward", "_conv_forward", "_transform_inputs", *_HEAD_STEPS)
 _ORDINARY_WEIGHTS = (nn.Parameter, Tensor, type(None))
 
 
@@ -59,7 +59,7 @@ def is_observed(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or not _STEPS.isdisjoint(module.__dict__)
+        or any(name in module.__dict__ for name in _STEPS)
     )
 
 
