@@ -14,6 +14,10 @@ def config_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.py"))
 
 
+def is_shipped(path: Path) -> bool:
+    return path.resolve().parent == _FOLDER.resolve()
+
+
 def config_path(name: str) -> Path:
     """The file of a shipped config, such as `volo_upernet_ade20k`."""
     stem = name.removesuffix(".py").replace("volo_d1_", "volo_").replace("_tiny_", "_")

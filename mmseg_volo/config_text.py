@@ -9,8 +9,15 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
+PIPELINES = ("train_pipeline", "test_pipeline")
+HEADER = "# Written by mmseg-volo. `adjustments` lists what differs from the config that it read.\n"
 
-def _literal(value: Any, indent: str) -> str:
+
+def _literal(value: Any, indent: str, named: Mapping[str, list]) -> str:
+    """`named` are lists that are already defined under these names."""
+    for name, steps in named.items():
+        if isinstance(value, list) and value == steps:
+            return name
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, str | os.PathLike):
@@ -24,15 +31,21 @@ def _literal(value: Any, indent: str) -> str:
             isinstance(k, str) and k.isascii() and k.isidentifier() and not iskeyword(k)
             for k in value
         ):
-            ends, items = ("dict(", ")"), [f"{k}={_literal(v, inner)}" for k, v in value.items()]
+            ends, items = (
+                ("dict(", ")"),
+                [f"{k}={_literal(v, inner, named)}" for k, v in value.items()],
+            )
         else:
             ends, items = (
                 ("{", "}"),
-                [f"{_literal(k, inner)}: {_literal(v, inner)}" for k, v in value.items()],
+                [
+                    f"{_literal(k, inner, named)}: {_literal(v, inner, named)}"
+                    for k, v in value.items()
+                ],
             )
     elif isinstance(value, list | tuple):
         ends = ("[", "]") if isinstance(value, list) else ("(", ")")
-        items = [_literal(item, inner) for item in value]
+        items = [_literal(item, inner, named) for item in value]
     elif isinstance(value, type):
         return repr(f"{value.__module__}.{value.__qualname__}")
     else:
@@ -48,4 +61,18 @@ class PlainConfig(Config):
 
     @property
     def pretty_text(self) -> str:
-        return "".join(f"{key} = {_literal(value, '')}\n" for key, value in self.to_dict().items())
+        return self._as_source({})
+
+    @property
+    def file_text(self) -> str:
+        """For people to edit: data sets refer to `train_pipeline` and `test_pipeline` by name."""
+        return HEADER + self._as_source({name: self[name] for name in PIPELINES if self.get(name)})
+
+    def _as_source(self, named: Mapping[str, list]) -> str:
+        content = self.to_dict()
+        first = [*named, *(key for key in content if key not in (*named, "adjustments"))]
+        lines = []
+        for key in dict.fromkeys([*first, *content]):
+            literal = _literal(content[key], "", named if key.endswith("_dataloader") else {})
+            lines.append(f"{key} = {literal}\n")
+        return "".join(lines)

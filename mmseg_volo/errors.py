@@ -1,3 +1,5 @@
+import re
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -20,23 +22,34 @@ def listing(items: Sequence[object], most: int = 5, separator: str = ", ") -> st
     return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most} more"
 
 
+# Building from a config fails in these ways when a key or a value in it is wrong.
+_CONFIG_ERRORS = (
+    *(AssertionError, AttributeError, ImportError, LookupError, NameError, NotImplementedError),
+    *(OSError, SyntaxError, TypeError, ValueError),
+)
+_READERS_OF_CONFIGS = ("mmengine", "mmcv", "mmseg", "timm", "torch", "importlib", "ast", "builtins")
+_WRONG_ARGUMENT = re.compile(r"\.__init__\(\) (got an unexpected|got multiple|missing \d)")
+
+
+def _is_the_configs_fault(error: Exception) -> bool:
+    """Errors in our own code, or in the user's, are bugs, and need their traceback."""
+    if isinstance(error, OSError | SyntaxError) or _WRONG_ARGUMENT.search(str(error)):
+        return True
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    # A config file is run with no module name of its own.
+    return frame.f_globals.get("__name__", "builtins").split(".")[0] in _READERS_OF_CONFIGS
+
+
 @contextmanager
 def blaming_config(part: object) -> Iterator[None]:
-    """Building from a config fails in these ways when a key or a value in it is wrong."""
+    """Turn a library's complaint about a config into a `UserError` that names `part`."""
     try:
         yield
-    except UserError:
-        raise
-    except (
-        AssertionError,
-        AttributeError,
-        ImportError,
-        LookupError,
-        NameError,
-        OSError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _CONFIG_ERRORS as error:
+        if isinstance(error, UserError) or not _is_the_configs_fault(error):
+            raise
         reason = f"{type(error).__name__}: {error}".partition(" Please check whether")[0]
-        raise UserError(f"Cannot use {part}. Check its keys and values. {reason}") from error
+        raise UserError(
+            f"Cannot use {part}. Check its keys and values. {reason}\n"
+            "On the command line, --traceback shows where this was raised."
+        ) from error

@@ -7,8 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import logit
 from torch import Tensor, nn
 
 from mmseg_volo.data.decoding import Decoded
@@ -43,12 +45,17 @@ class _Window(nn.Module):
         logits = F.interpolate(
             model(padded), padded.shape[2:], mode="bilinear", align_corners=model.align_corners
         )
+        if logits.shape[1] == 1:  # one sigmoid: the first class wins below its threshold
+            logits = torch.cat(
+                [torch.full_like(logits, logit(model.decode_head.threshold)), logits], 1
+            )
         return logits[..., : image.shape[2], : image.shape[3]]
 
 
 def _window_size(cfg: Any, size: Sequence[int] | None) -> tuple[int, ...]:
     size = size or (cfg.model.get("test_cfg") or {}).get("crop_size")
     size = size or cfg.model.data_preprocessor.get("size") or (0, 0)
+    size = np.broadcast_to(size, 2).tolist()
     if min(size) < 32 or size[0] * size[1] > MAX_PIXELS:
         raise UserError(
             f"--size {size[0]} {size[1]} must have sides of 32 or more, and {MAX_PIXELS:,} pixels "
@@ -57,19 +64,23 @@ def _window_size(cfg: Any, size: Sequence[int] | None) -> tuple[int, ...]:
     return tuple(size)
 
 
+def _is_our_export(path: Path) -> bool:
+    """The metadata come last in an ONNX file."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2**20, 0))
+        return b"\n\x0clabel_values\x12" in file.read()
+
+
 def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tuple[tuple, float]:
     """Write `out`. Returns the input's shape, and ONNX Runtime's relative distance from PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("Export needs the ONNX packages: pip install onnx onnxruntime onnxscript")
     import onnxruntime
 
-    if out.is_dir() or out.resolve() in (
-        Path(trained.source).resolve(),
-        Path(trained.cfg.filename).resolve(),
-    ):
-        raise UserError(
-            f"--out {out} is a folder or one of the inputs. Name a file, as in model.onnx."
-        )
+    if out.exists() and not _is_our_export(out):
+        raise UserError(f"--out {out} exists and is no export of ours. Name another file.")
     scheme = trained.scheme()
     images = scheme.image_format
     shape = (images.bands, *_window_size(trained.cfg, size))

@@ -12,7 +12,6 @@ from typing import IO, Any
 
 from mmseg_volo.errors import UserError, listing
 
-PREDICTED = "predicted by mmseg_volo"  # a comment in each mask and overlay
 IMAGE_SUFFIXES = {
     *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".btf", ".tf2", ".tf8", ".ptif", ".gtif", ".gtiff", ".geotiff", ".svs"),
@@ -151,14 +150,6 @@ def new_folder(path: Path) -> Iterator[Path]:
                 partial.replace(path.resolve())
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-
-
-def check_replaceable(path: Path) -> None:
-    """Predictions replace earlier predictions, and never a user's own image or labels."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if PREDICTED.encode() not in file.read(2048):
-                raise UserError(f"{path} exists and is no prediction of ours. Write elsewhere.")
 
 
 def write_text(path: Path, text: str) -> None:

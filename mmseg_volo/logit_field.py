@@ -156,6 +156,11 @@ class LazyLogits(PixelData):
             object.__setattr__(self, "_field", field)  # `PixelData` takes only tensors
             self._data_fields.add("data")
 
+    @property
+    def field(self) -> LogitField | None:
+        """None once `data` has been read, and perhaps changed."""
+        return None if "data" in vars(self) else vars(self).get("_field")
+
     def __getattr__(self, name: str) -> Any:
         if name != "data" or "_field" not in vars(self):
             raise AttributeError(name)

@@ -13,12 +13,21 @@ from mmengine.dataset import Compose
 from PIL import Image, ImageOps
 
 from mmseg_volo.acceleration import autocast
-from mmseg_volo.config import datasets_in
-from mmseg_volo.data.images import read_image, viewable
+from mmseg_volo.data.steps import ReadImage, reads_labels, use_our_steps
+from mmseg_volo.devices import pick_device
 from mmseg_volo.errors import UserError, blaming_config
-from mmseg_volo.evaluation.pictures import write_overlay
-from mmseg_volo.files import check_replaceable, distinct_stems, image_files, is_image_name
+from mmseg_volo.evaluation.pictures import photo_of, write_overlay
+from mmseg_volo.files import (
+    distinct_stems,
+    image_files,
+    is_image_name,
+    is_unread_image_name,
+    passed_over,
+    unread_images,
+)
 from mmseg_volo.parallel import progress
+from mmseg_volo.provenance import check_replaceable, prediction_note
+from mmseg_volo.recipes.draft import dataset_keys, value_at
 from mmseg_volo.segmentor import segment
 from mmseg_volo.trained import Trained
 
@@ -26,7 +35,7 @@ from mmseg_volo.trained import Trained
 def _expand(inputs: Iterable[str | Path], out: Path) -> tuple[list[Path], list[str]]:
     """The files that these files, folders and globs mean, and the inputs that mean none."""
     files: dict[str, Path] = {}
-    faults = []
+    faults, unread = [], []
     ours = (out.resolve() / "masks", out.resolve() / "overlays")
     for given in map(str, inputs):
         names = [given] if os.path.exists(given) else sorted(glob.glob(given, recursive=True))
@@ -34,13 +43,28 @@ def _expand(inputs: Iterable[str | Path], out: Path) -> tuple[list[Path], list[s
         for path in map(Path, names):
             if path.is_dir():
                 found += image_files(path)
+                unread += unread_images(path)
             elif names == [given] or is_image_name(path.name):
                 found.append(path)
+            elif is_unread_image_name(path.name):
+                unread.append(path)
         found = [path for path in found if not any(map(path.resolve().is_relative_to, ours))]
         if not found:
             faults.append(f"{given} names no image, or only ones in the output folders.")
         files |= {os.path.abspath(path): path for path in found}
-    return list(files.values()), faults
+    return list(files.values()), faults + [passed_over(unread)] * bool(unread)
+
+
+def _without_labels(steps: list) -> list:
+    """A pipeline's config without its label loaders, also inside `TestTimeAug`."""
+    kept = []
+    for step in steps:
+        if step["type"] == "TestTimeAug":
+            choices = filter(None, map(_without_labels, step["transforms"]))
+            kept.append({**step, "transforms": list(choices)})
+        elif not reads_labels(step):
+            kept.append(step)
+    return kept
 
 
 class Predictor:
@@ -66,19 +90,26 @@ class Predictor:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         trained = Trained.read(config, checkpoint, tta=tta, options=options)
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if self.device.type == "cuda" and not torch.cuda.is_available():
-            raise UserError(f"device={device!r}, but PyTorch finds no GPU. Use 'cpu'.")
+        self.device = pick_device(device)
         self.model = trained.model(self.device)
-        self._scheme, self._amp = trained.scheme(), amp
+        self._scheme, self._amp = trained.scheme(), amp or trained.cfg.get("amp")
         self.classes: tuple[str, ...] = self._scheme.classes
-        steps = dict(datasets_in(trained.cfg))["test"].pipeline
+        dataset = value_at(trained.cfg, dataset_keys(trained.cfg, "test", "val")[0])
         with blaming_config("the test pipeline"):
-            self._pipeline = Compose([s for s in steps if not s["type"].startswith("Load")])
+            self._pipeline = Compose(_without_labels(dataset.pipeline))
+        use_our_steps(self._pipeline, self._scheme)
+        self.notes: list[str] = trained.notes()
 
-    def _segment(self, image: np.ndarray) -> np.ndarray:
-        size = image.shape[:2]
-        item = self._pipeline(dict(img=image, img_shape=size, ori_shape=size))
+    def _segment(self, source: Path | np.ndarray) -> np.ndarray:
+        if isinstance(source, Path):
+            start: dict[str, Any] = dict(img_path=str(source))
+        elif isinstance(self._pipeline.transforms[0], ReadImage):
+            start = dict(img=source)
+        else:
+            raise UserError("The test pipeline has a loader of its own, so give it a file's path.")
+        item = self._pipeline(start | dict(seg_fields=[]))
+        if item is None:
+            raise UserError(f"The test pipeline's loader could not read {source}.")
         with autocast(self._amp, self.device):
             return segment(self.model, item).cpu().numpy()
 
@@ -91,13 +122,13 @@ class Predictor:
             raise UserError(
                 f"Give a path, a NumPy array or a PIL image, not a {type(image).__name__}."
             )
-        source = image if isinstance(image, np.ndarray) else Path(image)
-        return self._segment(read_image(source, self._scheme.image_format))
+        return self._segment(image if isinstance(image, np.ndarray) else Path(image))
 
-    def _save(self, out: Path, name: str, image: np.ndarray, mask: np.ndarray) -> None:
-        self._scheme.write_mask(out / "masks" / f"{name}.png", mask, predicted=True)
-        rgb = viewable(image, self._scheme.image_format)
-        write_overlay(out / "overlays" / f"{name}.jpg", rgb, mask, self._scheme)
+    def _save(self, out: Path, name: str, image: Path, mask: np.ndarray) -> None:
+        note = prediction_note(image)
+        self._scheme.write_mask(out / "masks" / f"{name}.png", mask, note=note)
+        rgb = photo_of(image, self._scheme.image_format, mask.shape)
+        write_overlay(out / "overlays" / f"{name}.jpg", rgb, mask, self._scheme, note)
 
     def write(
         self, inputs: str | Path | Iterable[str | Path], out: str | Path
@@ -109,20 +140,19 @@ class Predictor:
         """
         files, faults = _expand([inputs] if isinstance(inputs, str | Path) else inputs, Path(out))
         names = distinct_stems(files)
-        for name in names:
-            check_replaceable(Path(out, "masks", f"{name}.png"))
-            check_replaceable(Path(out, "overlays", f"{name}.jpg"))
+        for path, name in zip(files, names):
+            check_replaceable(Path(out, "masks", f"{name}.png"), path)
+            check_replaceable(Path(out, "overlays", f"{name}.jpg"), path)
         done, saving = 0, Future[None]()
         saving.set_result(None)
         with ThreadPoolExecutor(1) as writer:  # one image is encoded while the next is computed
             for path, name in progress(zip(files, names), "predicting", len(files)):
                 try:
-                    image = read_image(path, self._scheme.image_format)
-                    mask = self._segment(image)
+                    mask = self._segment(path)
                 except UserError as fault:
                     faults.append(str(fault) if str(path) in str(fault) else f"{path}: {fault}")
                     continue
                 saving.result()
-                done, saving = done + 1, writer.submit(self._save, Path(out), name, image, mask)
+                done, saving = done + 1, writer.submit(self._save, Path(out), name, path, mask)
             saving.result()
         return done, faults

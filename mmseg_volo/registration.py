@@ -2,5 +2,4 @@
 
 from mmseg_volo import backbones, compat, heads, segmentor  # noqa: F401
 from mmseg_volo.data import datasets, transforms  # noqa: F401
-from mmseg_volo.engine import checkpoints, muon, optim, progress, runner, scoring_loop, train_loop  # noqa: F401
 from mmseg_volo.evaluation import metric  # noqa: F401

@@ -275,6 +275,3 @@ def run_or_replay(parts: Sequence[nn.Module], x: Tensor) -> Any:
     if not history.stays_eager:
         history.note_peaks_of_pass(outputs, x.device)
     return outputs
-
-
-run_in_turn = run_or_replay

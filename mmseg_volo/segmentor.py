@@ -1,12 +1,14 @@
 """The segmentor: batched sliding windows, and masks without full-size logits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from mmengine.config import ConfigDict
+from mmengine.dataset import pseudo_collate
 from mmengine.registry import MODELS
 from mmengine.structures import PixelData
 from mmseg.models import EncoderDecoder
@@ -19,7 +21,7 @@ from mmseg_volo.backbones.base import MIN_SIDE, Backbone
 from mmseg_volo.errors import UserError
 from mmseg_volo.logit_field import Axis, LazyLogits, LogitField, most_likely
 from mmseg_volo.ops.conv import to_pixels
-from mmseg_volo.replay import run_in_turn
+from mmseg_volo.replay import run_or_replay
 from mmseg_volo.weights import check_fit
 
 
@@ -28,6 +30,21 @@ class FusedEncoderDecoder(EncoderDecoder):
     """`EncoderDecoder` with the same numbers, except that it pads what VOLO would crop."""
 
     _caller_checks_keys = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.test_cfg: Any = ConfigDict({"mode": "whole", **(self.test_cfg or {})})
+        for key in self.test_cfg.keys() & {"crop_size", "stride"}:
+            self.test_cfg[key] = tuple(np.broadcast_to(self.test_cfg[key], 2).tolist())
+        self._windows((MIN_SIDE, MIN_SIDE))  # so that bad ones are refused before training
+
+    def _overrides(self, *methods: str) -> bool:
+        """Whether a subclass, or this very object, has its own form of any of these methods."""
+        return any(
+            name in vars(self)
+            or getattr(type(self), name) is not getattr(FusedEncoderDecoder, name)
+            for name in methods
+        )
 
     def padded_length(self, length: int) -> int:
         """The nearest side that the backbone takes whole."""
@@ -43,12 +60,16 @@ class FusedEncoderDecoder(EncoderDecoder):
         return [self.backbone, self.neck] if self.with_neck else [self.backbone]
 
     def extract_feat(self, inputs: Tensor) -> Sequence[Tensor]:
-        return run_in_turn(self._encoder(), inputs)
+        return run_or_replay(self._encoder(), inputs)
 
     def _forward(self, inputs: Tensor, data_samples: SampleList | None = None) -> Tensor:
-        if type(self).extract_feat is not FusedEncoderDecoder.extract_feat:
-            return super()._forward(inputs, data_samples)
-        return run_in_turn([*self._encoder(), self.decode_head], inputs)
+        return self._scores(inputs)
+
+    def _scores(self, inputs: Tensor) -> Tensor:
+        """The head's logits, at its own stride."""
+        if self._overrides("extract_feat"):
+            return self.decode_head(self.extract_feat(inputs))
+        return run_or_replay([*self._encoder(), self.decode_head], inputs)
 
     def loss(self, inputs: Tensor, data_samples: SampleList) -> dict:
         padded = self.pad(inputs)
@@ -59,14 +80,24 @@ class FusedEncoderDecoder(EncoderDecoder):
                 sample.gt_sem_seg = PixelData(data=labels)
         return super().loss(padded, data_samples)
 
+    def encode_decode(self, inputs: Tensor, batch_img_metas: list[dict]) -> Tensor:
+        padded = self.pad(inputs)
+        if padded is inputs:
+            return super().encode_decode(inputs, batch_img_metas)
+        size = dict(img_shape=padded.shape[2:], pad_shape=padded.shape[2:])
+        logits = super().encode_decode(padded, [meta | size for meta in batch_img_metas])
+        return logits[..., : inputs.shape[2], : inputs.shape[3]]
+
     @property
     def has_plain_logits(self) -> bool:
-        """Whether the head predicts by resizing its `forward`, as nearly all stock heads do."""
+        """Whether the model predicts by resizing its head's `forward`, as nearly all do."""
         head = type(self.decode_head)
-        return self.out_channels > 1 and all(
+        is_plain_head = all(
             getattr(head, name) is getattr(BaseDecodeHead, name)
             for name in ("predict", "predict_by_feat")
         )
+        steps = ("encode_decode", "slide_inference", "whole_inference")
+        return is_plain_head and not self._overrides(*steps)
 
     def _windows(self, size: Sequence[int]) -> list[tuple[int, list[int]]]:
         """For each axis, the windows' length and where they start."""
@@ -97,7 +128,7 @@ class FusedEncoderDecoder(EncoderDecoder):
         pixels_per_batch = 2**19 if image.is_cpu else 2**22
         count = max(pixels_per_batch // (rows.padded_window * columns.padded_window), 1)
         while batch := list(islice(crops, count)):
-            yield from to_pixels(self._forward(self.pad(torch.stack(batch))))
+            yield from to_pixels(self._scores(self.pad(torch.stack(batch))))
 
     def logit_field(self, image: Tensor, meta: Mapping, *, read_once: bool = False) -> LogitField:
         """The logits of a (C, H, W) input, with the padding, flip and resize in `meta` undone."""
@@ -135,7 +166,8 @@ class FusedEncoderDecoder(EncoderDecoder):
         return torch.stack([self.logit_field(image, {}).logits() for image in inputs])
 
     def predict(self, inputs: Tensor, data_samples: SampleList | None = None) -> SampleList:
-        if not self.has_plain_logits:
+        has_own_steps = self._overrides("inference", "postprocess_result")
+        if has_own_steps or self.out_channels == 1 or not self.has_plain_logits:
             return super().predict(inputs, data_samples)
         samples = data_samples or [SegDataSample() for _ in inputs]
         for image, sample in zip(inputs, samples):
@@ -158,30 +190,44 @@ class FusedEncoderDecoder(EncoderDecoder):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def view_fields(model: FusedEncoderDecoder, views: Sequence[dict]) -> list[LogitField]:
-    """The logits of each view of one image; a view is one output of a test pipeline."""
-    fields = []
-    for view in views:
-        batch = model.data_preprocessor({key: [value] for key, value in view.items()}, False)
-        meta = batch["data_samples"][0].metainfo
-        fields.append(model.logit_field(batch["inputs"][0], meta, read_once=True))
-    return fields
+def _merged(model: Any, views: Iterator[SegDataSample]) -> SegDataSample:
+    """The first view's sample, with the mask of all views' mean probabilities."""
+    samples, fields = [], []
+    total: Any = 0
+    for sample in views:
+        samples.append(sample)
+        if field := getattr(sample.seg_logits, "field", None):
+            fields.append(field)
+            continue
+        scores = sample.seg_logits.data  # already probabilities if there is one channel
+        total = total + (scores.softmax(0) if len(scores) > 1 else scores)
+        if len(samples) > 1:
+            del sample.seg_logits, sample.pred_sem_seg
+    if len(fields) == len(samples):
+        mask = most_likely(fields)
+    else:
+        total = sum((field.logits().softmax(0) for field in fields), total) / len(samples)
+        mask = total.argmax(0) if len(total) > 1 else total[0] > model.decode_head.threshold
+    samples[0].pred_sem_seg = PixelData(data=mask[None].long())
+    return samples[0]
+
+
+def merged_views(model: Any, step: Callable[[dict], SampleList], batch: dict) -> SampleList:
+    """Run `step` on each view of each image, in a batch that `TestTimeAug` or ours has made."""
+    merged = []
+    for image in range(len(batch["inputs"][0])):
+        views = (
+            {key: [content[view][image]] for key, content in batch.items()}
+            for view in range(len(batch["inputs"]))
+        )
+        merged.append(_merged(model, (step(view)[0] for view in views)))
+    return merged
 
 
 @torch.no_grad()
 def segment(model: EncoderDecoder, item: dict) -> Tensor:
     """The (H, W) uint8 mask of one output of a test pipeline, over its views if it has any."""
-    views = item.get("views", [item])
-    if isinstance(model, FusedEncoderDecoder) and model.has_plain_logits:
-        return most_likely(view_fields(model, views))
-    total: Any = 0
-    for view in views:
-        (result,) = model.test_step({key: [value] for key, value in view.items()})
-        if len(views) == 1:
-            return result.pred_sem_seg.data[0].byte()
-        scores = result.seg_logits.data  # already probabilities if there is one channel
-        total = total + (scores.softmax(0) if len(scores) > 1 else scores)
-        del result.seg_logits, result.pred_sem_seg
-    if len(total) > 1:
-        return total.argmax(0).byte()
-    return (total[0] / len(views) > model.decode_head.threshold).byte()
+    batch: Any = pseudo_collate([item])
+    has_views = isinstance(item["inputs"], list)
+    (result,) = merged_views(model, model.test_step, batch) if has_views else model.test_step(batch)
+    return result.pred_sem_seg.data[0].byte()

@@ -1,17 +1,48 @@
 """What a work dir holds, and which checkpoint it stands for."""
 
-import errno
-import fcntl
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mmseg_volo.errors import UserError
-from mmseg_volo.files import read_json
+from filelock import FileLock, Timeout
 
+from mmseg_volo.errors import UserError, listing
+from mmseg_volo.files import read_json
+from mmseg_volo.provenance import has_json_keys
+
+CONFIG = "config.py"
+HISTORY = "history.json"
+LAST = "last_checkpoint"
 METRICS = "metrics.json"
 REPORT = "report.html"
+# Version 1 wrote no headers, but these are particular to its files too.
+_SIGNS = {
+    CONFIG: rb"\A# Written by mmseg-volo|type='GuardedTrainLoop'(?s:.*)\nlauncher = 'none'\n",
+    LAST: rb"iter_\d+\.pth\Z",
+    REPORT: rb'content="mmseg_volo"|color: #1d2430; max-width: 1000px',
+}
+_JSON_KEYS = {HISTORY: ("loss", "mIoU", "best"), METRICS: ("mIoU", "mAcc", "aAcc", "IoU")}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether one of a work dir's files was written by `train` or `test`."""
+    if not path.is_file():
+        return False
+    if path.name in _JSON_KEYS:
+        return has_json_keys(path, *_JSON_KEYS[path.name])
+    return bool(re.search(_SIGNS[path.name], path.read_bytes()))
+
+
+def check_writable(folder: Path, *names: str) -> None:
+    """Raise if any of these files is there, and is somebody else's."""
+    if foreign := [
+        name for name in names if (folder / name).exists() and not is_ours(folder / name)
+    ]:
+        raise UserError(
+            f"{folder} holds {listing(foreign)}, which mmseg-volo did not write and would replace. "
+            "Choose another --work-dir, or move them away."
+        )
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
@@ -22,7 +53,7 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 
 def best_checkpoint(folder: Path) -> Path | None:
     """The one that `metrics.json` describes."""
-    name = read_json(folder / METRICS).get("checkpoint") if (folder / METRICS).is_file() else None
+    name = read_json(folder / METRICS).get("checkpoint") if is_ours(folder / METRICS) else None
     return next((path for path in checkpoints_in(folder).values() if path.name == name), None)
 
 
@@ -37,15 +68,16 @@ def find_checkpoint(source: str | Path) -> str:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """A POSIX lock: it ends with its process, and loader workers do not inherit it."""
+    """Keep other runs out of `folder`. The lock ends with its process."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            # Other errors mean a file system without locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(
-                    f"Another process is training in {folder}. Stop it, or change --work-dir."
-                ) from error
+    lock = FileLock(folder / ".mmseg-volo.lock")
+    try:
+        lock.acquire(timeout=6)  # the workers of a killed run take five seconds to notice
+    except Timeout as error:
+        raise UserError(
+            f"Another process is training in {folder}. Stop it, or change --work-dir."
+        ) from error
+    try:
         yield
+    finally:
+        lock.release()

@@ -106,3 +106,57 @@ def test_balanced_weights_follow_the_data_and_yield_to_the_users(tmp_path):
         "model = dict(decode_head=dict(loss_decode=dict(class_weight=[1.0, 2.0])))"
     )
     assert weights(tmp_path / "mine.py", [99, 1]) == [1.0, 2.0]
+
+
+def child(folder, text, base="demo"):
+    (folder / "child.py").write_text(f"_base_ = {str(config_path(base))!r}\n{text}\n")
+    return folder / "child.py"
+
+
+@given(st.integers(1, 50), st.integers(1, 10**6))
+def test_iters_on_a_runs_config_is_iters_on_the_first(tmp_path_factory, shapes, first, second):
+    path = tmp_path_factory.mktemp("run") / "config.py"
+    path.write_text(load_config("demo", data_root=shapes, iters=first).file_text)
+    again, direct = (load_config(c, data_root=shapes, iters=second) for c in (path, "demo"))
+    for key in "train_cfg", "param_scheduler", "default_hooks":
+        assert again[key] == direct[key]
+
+
+def test_data_root_changes_the_root_alone(shapes, tmp_path):
+    own = dict(type="SegFolders", data_prefix=dict(img_path="more"), ann_file="a.txt", indices=3)
+    cfg = load_config(child(tmp_path, f"test_dataloader = dict(dataset={own})"), data_root=shapes)
+    dataset = cfg.test_dataloader.dataset
+    assert (dataset.data_root, dataset.data_prefix.img_path) == (str(shapes), "more")
+    assert (dataset.ann_file, dataset.indices) == ("a.txt", 3)
+
+
+def test_a_pipeline_is_used_when_a_child_or_a_runs_config_changes_it(shapes, tmp_path):
+    text = "train_pipeline = [*_base_.train_pipeline[:2], dict(type='PackSegInputs')]"
+    cfg = load_config(child(tmp_path, text), data_root=shapes)
+    assert len(cfg.train_dataloader.dataset.pipeline) == 3
+    edited = cfg.file_text.replace("LoadAnnotations", "LoadOwnAnnotations", 1)
+    (tmp_path / "config.py").write_text(edited)
+    steps = load_config(tmp_path / "config.py").train_dataloader.dataset.pipeline
+    assert steps[1].type == "LoadOwnAnnotations"
+
+
+def test_an_option_beats_what_would_be_worked_out(shapes):
+    options = {"model.decode_head.num_classes": 9, "train_dataloader.batch_size": 2}
+    cfg = load_config("volo_upernet_ade20k", data_root=shapes, options=options)
+    assert (cfg.model.decode_head.num_classes, cfg.model.auxiliary_head.num_classes) == (9, 4)
+    assert (
+        dict(key="model.auxiliary_head.num_classes", by="the data", was=150, now=4)
+        in cfg.adjustments
+    )
+    assert "batch_size" not in cfg.train_cfg
+
+
+def test_a_version_1_runs_config_is_fitted_to_other_data(shapes, tmp_path):
+    text = """scaled_for, balanced_as, launcher, amp = '5 bands of uint16', [1.0, 2.0], 'none', True
+model = dict(
+    backbone=dict(in_channels=5),
+    data_preprocessor=dict(mean=[7.0] * 5, std=[1.0] * 5),
+    decode_head=dict(loss_decode=dict(class_weight=[1.0, 2.0])))"""
+    cfg = load_config(child(tmp_path, text), data_root=shapes, testing=True)
+    assert (cfg.model.backbone.in_channels, cfg.model.data_preprocessor.mean[0]) == (3, 123.675)
+    assert cfg.model.decode_head.loss_decode.class_weight is None and "amp" not in cfg

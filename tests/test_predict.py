@@ -15,7 +15,6 @@ from mmseg_volo import Predictor
 from mmseg_volo.config import load_config
 from mmseg_volo.data.demo import draw_scene
 from mmseg_volo.logit_field import mean_probabilities
-from mmseg_volo.segmentor import view_fields
 from mmseg_volo.trained import Trained
 from tests.running import finish, metrics, refusal, run, start
 
@@ -67,7 +66,9 @@ def test_tta_is_the_paper_s_loop_over_scales_and_flips():
         item = Compose(cfg.test_dataloader.dataset.pipeline[-1:])(
             dict(img=image, ori_shape=(70, 101))
         )
-        got = torch.cat(list(mean_probabilities(view_fields(ours, item["views"]))))
+        views = (dict(inputs=[x], data_samples=[sample]) for x, sample in zip(*item.values()))
+        fields = [ours.test_step(view)[0].seg_logits.field for view in views]
+        got = torch.cat(list(mean_probabilities(fields)))
     torch.testing.assert_close(got.permute(2, 0, 1), torch.cat(want).mean(0), atol=1e-5, rtol=1e-3)
 
 
@@ -163,3 +164,27 @@ def test_names_stay_text_under_the_c_locale(shapes, tmp_path):
     )
     report = (work / "report.html").read_text("utf-8")
     assert "<script" not in report and "&lt;script&gt;" in report and "地面" in report
+
+
+def test_another_image_of_the_same_name_keeps_its_mask(trained, tmp_path, capsys):
+    for seed, day in enumerate(["day1", "day2"]):
+        (tmp_path / day).mkdir()
+        Image.fromarray(draw_scene(seed)[0]).save(tmp_path / day / "IMG_0001.png")
+    predict = ("predict", "demo", trained, "--out", tmp_path / "out")
+    assert run(*predict, tmp_path / "day1") == 0
+    first = (tmp_path / "out/masks/IMG_0001.png").read_bytes()
+    assert "another image" in refusal(capsys, *predict, tmp_path / "day2")
+    assert (tmp_path / "out/masks/IMG_0001.png").read_bytes() == first
+    assert run(*predict, (tmp_path / "day1").rename(tmp_path / "moved")) == 0
+    assert "no export" in refusal(capsys, "export", "demo", trained, "--out", trained / "config.py")
+
+
+def test_one_output_channel_is_padded_like_any_other():
+    head = {"model.decode_head.num_classes": 2, "model.decode_head.out_channels": 1}
+    head["model.decode_head.loss_decode.use_sigmoid"] = True
+    model, image = build("volo_segformer_ade20k", options=head).eval(), torch.randn(1, 3, 45, 70)
+    with torch.no_grad():
+        padded = F.interpolate(model(F.pad(image, (0, 10, 0, 3))), (48, 80), mode="bilinear")
+        want = padded[..., :45, :70]
+        torch.testing.assert_close(model.predict(image)[0].seg_logits.data, want[0].sigmoid())
+        torch.testing.assert_close(model.encode_decode(image, [dict(img_shape=(45, 70))]), want)

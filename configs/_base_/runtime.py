@@ -10,7 +10,3 @@ log_processor = dict(by_epoch=False)
 visualizer = dict(
     type="SegLocalVisualizer", name="visualizer", vis_backends=[dict(type="LocalVisBackend")]
 )
-val_cfg = dict(type="ScoringLoop")
-test_cfg = dict(type="ScoringLoop")
-val_evaluator = dict(type="ExactIoUMetric")
-test_evaluator = dict(type="ExactIoUMetric")

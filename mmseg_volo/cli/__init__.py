@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
@@ -36,17 +37,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # The stack warns about its own deprecations, which users cannot act on.
             warnings.simplefilter("ignore", FutureWarning)
             warnings.filterwarnings("ignore", module=r"(mmseg|mmengine|mmcv|torch)(\.|$)")
+            warnings.filterwarnings("default", module=r"torch\.cuda$")  # about the driver or card
             module, function = args.run.split(":")
             return getattr(import_module(f"{__name__}.{module}"), function)(args) or 0
     except (Stopped, KeyboardInterrupt) as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", signal.SIGINT)
-    except (UserError, OSError) as fault:
-        message = str(fault)
-    except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+    except (UserError, OSError, MemoryError, RuntimeError) as error:
+        if not isinstance(error, UserError | OSError) and not _is_out_of_memory(error):
             raise
-        message = _OUT_OF_MEMORY
+        if args.traceback:
+            traceback.print_exc()
+        message = _OUT_OF_MEMORY if _is_out_of_memory(error) else str(error)
     finally:
         signal.signal(signal.SIGTERM, terminate)
     print(f"mmseg-volo {args.command}: {message}", file=sys.stderr)

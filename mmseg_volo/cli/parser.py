@@ -41,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(run=run)
         for name in shared:
             own.add_argument(name, **_ARGUMENTS[name])
+        own.add_argument("--traceback", action="store_true", help="show where an error was raised")
         if "--launcher" in shared:  # `torch.distributed.launch` passes it
             own.add_argument(
                 "--local_rank", "--local-rank", type=int, default=0, help=argparse.SUPPRESS

@@ -6,28 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.registry import RUNNERS
 from torch import distributed
 
 from mmseg_volo.cli.parser import parse_options
 from mmseg_volo.config import load_config
 from mmseg_volo.engine.progress import say
-from mmseg_volo.engine.runner import SegRunner
+from mmseg_volo.engine.runner import OWN_RUN, SegRunner
 from mmseg_volo.errors import UserError, listing
+from mmseg_volo.recipes.draft import describe
 from mmseg_volo.trained import Trained
-from mmseg_volo.work_dir import checkpoints_in
+from mmseg_volo.work_dir import CONFIG, checkpoints_in
+
+# The user has asked for these changes in so many words.
+_EXPECTED = ("--amp", "--cfg-options", "--compile", "--from-scratch", "--iters", "--split", "--tta")
 
 
-def _apply_flags(cfg: Config, args: Namespace) -> None:
+def _build_runner(cfg: Config, args: Namespace) -> SegRunner:
     os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     config = Path(cfg.filename)
     default = cfg.get("work_dir") or Path("work_dirs", config.stem)
-    if config.name == "config.py" and checkpoints_in(config.parent):
+    is_chosen = any(word.startswith("work_dir=") for word in args.cfg_options)
+    if config.name == CONFIG and checkpoints_in(config.parent) and not is_chosen:
         default = config.parent  # wherever the run has been moved to
     cfg.work_dir = str(Path(args.work_dir or default).absolute())
     cfg.launcher = args.launcher
-    for flag in "amp", "compile", "resume":
-        if getattr(args, flag, False):
-            cfg[flag] = cfg.get(flag) or True
+    kind: Any = cfg.get("runner_type", "SegRunner")
+    kind = RUNNERS.get("SegRunner" if kind == "Runner" else kind) if isinstance(kind, str) else kind
+    if not (kind and issubclass(kind, SegRunner)):
+        raise UserError(f"runner_type={cfg.runner_type!r} must be a subclass of SegRunner.")
+    return kind.from_cfg(cfg)
 
 
 def _leave_process_group() -> None:
@@ -43,10 +51,20 @@ def train(args: Namespace) -> None:
         data_root=args.data_root,
         iters=args.iters,
         from_scratch=args.from_scratch,
+        amp=args.amp,
+        compile=args.compile,
         options=options,
     )
-    _apply_flags(cfg, args)
-    SegRunner.from_cfg(cfg).train()
+    if args.resume:
+        cfg.resume = OWN_RUN
+    runner = _build_runner(cfg, args)
+    for adjustment in cfg.adjustments:
+        # A config's three data sets are mostly changed alike.
+        if adjustment["by"] not in _EXPECTED and not adjustment["key"].startswith(
+            ("val_", "test_")
+        ):
+            say(describe(adjustment))
+    runner.train()
     _leave_process_group()
 
 
@@ -74,19 +92,24 @@ def test(args: Namespace) -> None:
         data_root=args.data_root,
         tta=args.tta,
         test_split=args.split == "test",
+        amp=args.amp,
+        compile=args.compile,
         options=options,
     )
     cfg = trained.cfg
-    cfg.update(amp=options.get("amp"), compile=options.get("compile"))  # not as training had them
-    _apply_flags(cfg, args)
+    if not cfg.get("test_dataloader"):
+        raise UserError(f"{args.config} has no test_dataloader.")
     cfg.load_from = trained.source
-    cfg.test_cfg.update(
-        out=args.out, show_dir=args.show_dir, show=args.wait_time if args.show else None
-    )
-    runner = SegRunner.from_cfg(cfg)
+    outputs = dict(out=args.out, show_dir=args.show_dir, show=args.wait_time if args.show else None)
+    cfg.test_cfg = dict(cfg.get("test_cfg") or {}) | {
+        k: v for k, v in outputs.items() if v is not None
+    }
+    runner = _build_runner(cfg, args)
     _check_same_data(trained, runner.test_loop)
-    runner.load_tensors(trained.tensors, trained.source)
-    say(f"Testing {trained.source} on {len(runner.test_loop.images)} images.")
+    for note in trained.notes():
+        say(note)
+    say(f"Testing on {len(runner.test_loop.dataset)} images.")
+    runner.already_read = trained.checkpoint
     del trained
     runner.test()
     _leave_process_group()

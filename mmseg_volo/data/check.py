@@ -1,5 +1,6 @@
 """`check`: every fault in a data set, in one pass."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,18 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
         pairing = pair_folders(images, masks)
     except UserError as fault:
         return [str(fault)], np.zeros(256, int), 0
+    faults, pixels = check_pairs(
+        [*pairing.pairs, *((x, None) for x in pairing.lone_images)], scheme
+    )
+    faults += [no_mask(image, masks) for image in pairing.lone_images]
+    faults += [no_image(mask, images) for mask in pairing.lone_masks]
+    return faults, pixels, len(pairing.pairs) + len(pairing.lone_images)
+
+
+def check_pairs(
+    pairs: Sequence[tuple[Path, Path | None]], scheme: Scheme
+) -> tuple[list[str], np.ndarray]:
+    """The faults in these images and masks, and the pixels of each label."""
 
     def inspect(pair: tuple[Path, Path | None]) -> tuple[list[str], np.ndarray | int]:
         (image, mask), faults, size = pair, [], None
@@ -26,7 +39,7 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
         except UserError as fault:
             faults.append(str(fault))
         if mask is None:
-            return [*faults, no_mask(image, masks)], counts
+            return faults, counts
         try:
             labels = scheme.read_labels(mask)
             counts = count_values(labels)
@@ -35,7 +48,6 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
             faults.append(str(fault))
         return faults, counts
 
-    pairs = [*pairing.pairs, *((image, None) for image in pairing.lone_images)]
     faults, pixels, example = [], np.zeros(256, int), None
     for (_, mask), result in zip(pairs, each(inspect, pairs, "checking")):
         assert not isinstance(result, UserError)
@@ -46,4 +58,4 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
         scheme.check_not_binary(pixels, example)
     except UserError as fault:
         faults.append(str(fault))
-    return faults + [no_image(mask, images) for mask in pairing.lone_masks], pixels, len(pairs)
+    return faults, pixels

@@ -1,61 +1,43 @@
 """Data sets that read every image in a folder, and nothing silently wrong."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock
-from mmcv.transforms import LoadImageFromFile
-from mmengine.dataset import Compose
 from mmengine.registry import DATASETS
 from mmseg import registry
 from mmseg.datasets import BaseSegDataset
-from mmseg.datasets.transforms import LoadAnnotations, PackSegInputs
 
 from mmseg_volo.data.demo import write_shapes
 from mmseg_volo.data.pairing import images_in, no_mask, pair_folders
-from mmseg_volo.data.scheme import (
-    IGNORED,
-    Scheme,
-    count_values,
-    only_0_and_255,
-    public_scheme,
-    stored_scheme,
-)
-from mmseg_volo.data.transforms import PackPlanes, ReadImage, ReadLabels
+from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme, public_scheme, stored_scheme
+from mmseg_volo.data.steps import use_our_steps
 from mmseg_volo.errors import UserError, listing
 
 
-def use_our_steps(pipeline: Compose, scheme: Scheme) -> None:
-    """Configs name the stock readers and packer, because the stock APIs look for those names."""
-    for place, step in enumerate(pipeline.transforms):
-        if type(step) is LoadImageFromFile and not step.backend_args:
-            pipeline.transforms[place] = ReadImage(scheme.image_format)
-        elif type(step) is LoadAnnotations and not step.backend_args:
-            pipeline.transforms[place] = ReadLabels(scheme)
-        elif type(step) is PackSegInputs:
-            pipeline.transforms[place] = PackPlanes(step.meta_keys)
+def _selected(scheme: Scheme, metainfo: dict) -> Scheme:
+    """The classes that `metainfo` names, in its order. The others are ignored, as in stock."""
+    names = list(metainfo.get("classes") or scheme.classes)
+    places = [scheme.classes.index(name) for name in names]
+    values = [scheme.values[place] for place in places]
+    meta = dict(
+        classes=names,
+        palette=[scheme.palette[place] for place in places],
+        label_values=values,
+        ignored_values=sorted({*scheme.values, *scheme.ignored} - set(values)),
+    )
+    if len(metainfo.get("palette") or []) == len(names):
+        meta["palette"] = metainfo["palette"]
+    return replace(Scheme.from_meta(meta), image_format=scheme.image_format)
 
 
-def check_not_binary(dataset: BaseSegDataset, scheme: Scheme) -> None:
-    """Refuse 0/255 masks, whose objects would all be ignored. Other data pass at the first file."""
-    example, pixels = None, np.zeros(256, int)
-    for index in range(len(dataset)):
-        if not (path := dataset.get_data_info(index).get("seg_map_path")):
-            return
-        pixels += count_values(scheme.read_labels(Path(path)))
-        if pixels[1:IGNORED].any():
-            return
-        example = example or (path if pixels[IGNORED] else None)
-    if scheme.ignores_all_objects(pixels):
-        raise UserError(only_0_and_255(example))
-
-
-def _shifted(scheme: Scheme, reduce_zero_label: bool) -> Scheme:
-    if not reduce_zero_label or scheme.values[0] != 0:
-        return scheme
-    return replace(scheme, values=tuple(v + 1 for v in scheme.values), ignored=(0, IGNORED))
+def _label_map(in_files: Scheme, taken: Scheme) -> dict[int, int] | None:
+    if in_files.classes == taken.classes:
+        return None
+    numbers = {name: number for number, name in enumerate(taken.classes)}
+    return {old: numbers.get(name, IGNORED) for old, name in enumerate(in_files.classes)}
 
 
 def _existing(data_root: str | None, data_prefix: dict, advice: str) -> list[Path]:
@@ -71,27 +53,70 @@ def _existing(data_root: str | None, data_prefix: dict, advice: str) -> list[Pat
 class SegFolders(BaseSegDataset):
     """Images and masks of the same names in two folders, as `mmseg-volo prepare` leaves them.
 
-    The classes come from `metainfo`, or else from `dataset.json` in `data_root`. Without a
-    `seg_map_path` in `data_prefix`, the images are unlabelled.
+    The classes come from `dataset.json` in `data_root`. Names in `metainfo` select among those, as
+    they do for a stock data set; other names replace them. Without a `seg_map_path` in
+    `data_prefix`, the images are unlabelled.
     """
 
     HOW_TO_GET = "`mmseg-volo prepare IMAGES MASKS --out FOLDER` makes a data set of your files."
+    PUBLIC = ""  # the name of a public data set, whose classes are fixed
 
     def __init__(self, data_root: str, data_prefix: dict, **options: Any) -> None:
-        scheme = self.scheme_of(Path(data_root), options.pop("metainfo", None))
-        self.scheme = _shifted(scheme, options.pop("reduce_zero_label", False))
+        in_files, self.scheme = self.schemes(dict(options, data_root=data_root))
+        if options.get("backend_args"):
+            raise UserError(
+                f"{type(self).__name__} reads local files, so it takes no backend_args."
+            )
+        self.lists_by_suffix = bool(options.keys() & {"img_suffix", "seg_map_suffix"})
         data_prefix = {key: value for key, value in data_prefix.items() if value}
         _existing(data_root, data_prefix, self.HOW_TO_GET)
-        super().__init__(
-            data_root=data_root, data_prefix=data_prefix, metainfo=self.scheme.to_meta(), **options
-        )
-        use_our_steps(self.pipeline, self.scheme)
+        self.label_numbers = _label_map(in_files, self.scheme)
+        self.shifts_labels = in_files.values[0] == 1
+        extras = options.pop("metainfo", None) or {}
+        options.pop("reduce_zero_label", None)
+        metainfo = {**extras, **self.scheme.to_meta()}
+        super().__init__(data_root=data_root, data_prefix=data_prefix, metainfo=metainfo, **options)
+        use_our_steps(self.pipeline, in_files, self.label_numbers)
 
     @classmethod
-    def scheme_of(cls, root: Path, metainfo: dict | None) -> Scheme:
-        return Scheme.from_meta(metainfo) if metainfo else stored_scheme(root)
+    def described_scheme(cls, root: Path) -> Scheme | None:
+        """What the data set says of itself, if anything."""
+        if cls.PUBLIC:
+            return public_scheme(cls.PUBLIC)
+        return stored_scheme(root) if (root / DESCRIPTION).is_file() else None
+
+    @classmethod
+    def schemes(cls, cfg: Mapping[str, Any]) -> tuple[Scheme, Scheme]:
+        """The classes in the files, and those that the data set's config takes from them."""
+        root, metainfo = Path(cfg["data_root"]), cfg.get("metainfo") or cls.METAINFO
+        shifted, described = cfg.get("reduce_zero_label"), cls.described_scheme(root)
+        names = set(metainfo.get("classes") or ())
+        if described and names <= set(described.classes):
+            if shifted is not None and shifted != (described.values[0] == 1):
+                raise UserError(
+                    f"reduce_zero_label={shifted} would shift the classes of {root}, whose first, "
+                    f"{described.classes[0]!r}, has the number {described.values[0]}. Remove it. "
+                    "To leave a class out, list the others in metainfo=dict(classes=...)."
+                )
+            return described, _selected(described, metainfo) if metainfo else described
+        if described and cls.PUBLIC:
+            raise UserError(
+                f"metainfo names {listing(sorted(names - set(described.classes)))}, which "
+                f"{cls.PUBLIC} lacks. For classes of your own, use type='SegFolders'."
+            )
+        if not names:
+            stored_scheme(root)  # explains what is missing
+        known = dict(image_format=described.image_format.to_meta()) if described else {}
+        own = Scheme.from_meta({**known, "reduce_zero_label": bool(shifted), **metainfo})
+        return own, own
 
     def load_data_list(self) -> list[dict]:
+        files = super().load_data_list() if self.lists_by_suffix else self._paired_files()
+        # A label loader of the user's own reads these, as it does under a stock data set.
+        numbering = dict(label_map=self.label_numbers, reduce_zero_label=self.shifts_labels)
+        return [file | numbering | dict(seg_fields=[]) for file in files]
+
+    def _paired_files(self) -> list[dict]:
         images = Path(self.data_prefix["img_path"])
         if masks := self.data_prefix.get("seg_map_path"):
             pairing = pair_folders(images, Path(masks))
@@ -109,7 +134,7 @@ class SegFolders(BaseSegDataset):
             files, lone = [by_stem[stem.strip()] for stem in stems if stem.strip()], []
         if lone:
             raise UserError(listing([no_mask(image, masks) for image in lone], 3, "\n"))
-        return [file | dict(seg_fields=[], reduce_zero_label=False) for file in files]
+        return files
 
 
 @DATASETS.register_module()
@@ -121,10 +146,7 @@ Download ADEChallengeData2016.zip from http://sceneparsing.csail.mit.edu and unp
 or give its folder with --data-root. The layout is:
   ADEChallengeData2016/images/{training,validation}/*.jpg
   ADEChallengeData2016/annotations/{training,validation}/*.png"""
-
-    @classmethod
-    def scheme_of(cls, root: Path, metainfo: dict | None) -> Scheme:
-        return Scheme.from_meta(metainfo) if metainfo else public_scheme("ade20k")
+    PUBLIC = "ade20k"
 
 
 @DATASETS.register_module()
@@ -136,10 +158,7 @@ Register at https://www.cityscapes-dataset.com, and unpack leftImg8bit_trainvalt
 gtFine_trainvaltest.zip in data/cityscapes, or give their folder with --data-root. The layout is:
   cityscapes/leftImg8bit/{train,val,test}/CITY/*_leftImg8bit.png
   cityscapes/gtFine/{train,val}/CITY/*_gtFine_labelIds.png"""
-
-    @classmethod
-    def scheme_of(cls, root: Path, metainfo: dict | None) -> Scheme:
-        return Scheme.from_meta(metainfo) if metainfo else public_scheme("cityscapes")
+    PUBLIC = "cityscapes"
 
 
 @DATASETS.register_module()
@@ -147,23 +166,29 @@ class DemoShapes(SegFolders):
     """Generated shapes, written to `data_root` on first use."""
 
     @classmethod
-    def scheme_of(cls, root: Path, metainfo: dict | None) -> Scheme:
+    def described_scheme(cls, root: Path) -> Scheme | None:
         if not root.exists():
             with FileLock(root.with_name(f".{root.name}.lock")):  # all ranks arrive here at once
                 if not root.exists():
                     write_shapes(root)
-        return super().scheme_of(root, metainfo)
+        return super().described_scheme(root)
 
 
 def scheme_of(dataset: Any) -> Scheme:
     """The scheme of a data set's config, whether or not its images are there."""
     kind = registry.DATASETS.get(dataset["type"])
     if issubclass(kind, SegFolders):
-        scheme = kind.scheme_of(Path(dataset["data_root"]), dataset.get("metainfo"))
-        return _shifted(scheme, dataset.get("reduce_zero_label", False))
+        return kind.schemes(dataset)[1]
     return Scheme.from_meta(
         registry.DATASETS.build({**dataset, "pipeline": [], "lazy_init": True}).metainfo
     )
+
+
+def is_plain_folders(dataset: Any) -> bool:
+    """Whether a data set's config means all the files in its folders, and all their classes."""
+    selects = ("ann_file", "img_suffix", "seg_map_suffix", "indices", "metainfo")
+    is_ours = issubclass(registry.DATASETS.get(dataset["type"]), SegFolders)
+    return is_ours and not any(map(dataset.get, selects))
 
 
 def folders_of(dataset: Any) -> list[Path]:

@@ -20,7 +20,7 @@ from mmseg_volo.data.masks import USE_PREPARE, Colour, numbers_in
 from mmseg_volo.data.palettes import UNCLEAR, default_palette, ignored_colour, renumbering
 from mmseg_volo.data.sources import IGNORED, Sources
 from mmseg_volo.errors import UserError, listing
-from mmseg_volo.files import PREDICTED, read_json, replacing
+from mmseg_volo.files import read_json, replacing
 
 MAX_CLASSES = 255
 DESCRIPTION = "dataset.json"
@@ -32,13 +32,6 @@ def count_values(labels: np.ndarray) -> np.ndarray:
     parts = (flat[None, start : start + 2**24] for start in range(0, len(flat), 2**24))
     counts = [cv2.calcHist([part], [0], None, [256], [0, 256]).ravel() for part in parts]
     return np.array(counts, int).sum(0)
-
-
-def only_0_and_255(example: object) -> str:
-    return (
-        f"{example} and all masks beside it hold only 0 and 255. Here 255 means 'ignore', which "
-        f"leaves one class and a perfect score. {USE_PREPARE}"
-    )
 
 
 @dataclass(frozen=True)
@@ -110,11 +103,11 @@ class Scheme:
             pixels: (256,) counts of the classes in memory, over all masks.
             example: a mask that holds 255.
         """
-        if self.ignores_all_objects(pixels):
-            raise UserError(only_0_and_255(example))
-
-    def ignores_all_objects(self, pixels: np.ndarray) -> bool:
-        return bool(self.ignored == (IGNORED,) and pixels[IGNORED] and not pixels[1:IGNORED].any())
+        if self.ignored == (IGNORED,) and pixels[IGNORED] and not pixels[1:IGNORED].any():
+            raise UserError(
+                f"{example} and all masks beside it hold only 0 and 255. Here 255 means 'ignore', "
+                f"which leaves one class and a perfect score. {USE_PREPARE}"
+            )
 
     def of_labels(self, path: Path) -> "Scheme":
         """Cityscapes' converted label files say so in their name."""
@@ -163,7 +156,7 @@ class Scheme:
             scheme.check_values(path, count_values(numbers), scheme.ignored)
         return labels
 
-    def write_mask(self, path: Path, mask: np.ndarray, *, predicted: bool = False) -> None:
+    def write_mask(self, path: Path, mask: np.ndarray, *, note: str = "") -> None:
         """A palette PNG, numbered like the data set's own label files."""
         numbers, colours = np.full(256, IGNORED, np.uint8), np.zeros((256, 3), np.uint8)
         numbers[: len(self.values)], colours[list(self.values)] = self.values, self.palette
@@ -172,8 +165,8 @@ class Scheme:
         image = Image.fromarray(cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers))
         image.putpalette(colours.tobytes())
         comments = PngInfo()
-        if predicted:
-            comments.add_text("Comment", PREDICTED)
+        if note:
+            comments.add_text("Comment", note)
         with replacing(path, durable=False) as file:
             image.save(file, "PNG", compress_level=3, pnginfo=comments)
 

@@ -1,55 +1,16 @@
-"""Pipeline steps: strict readers, and the stock augmentations with less work."""
+"""The stock augmentations with less work, and the views of a test."""
 
 from collections.abc import Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from mmcv.transforms import BaseTransform, Compose
 from mmengine.registry import TRANSFORMS
-from mmseg.datasets.transforms import PackSegInputs, PhotoMetricDistortion
+from mmseg.datasets.transforms import PhotoMetricDistortion
 
-from mmseg_volo.data.images import ImageFormat, read_image
-from mmseg_volo.data.pairing import check_same_size
-from mmseg_volo.data.scheme import IGNORED, Scheme, count_values
-
-
-class ReadImage(BaseTransform):
-    """Takes the place of `LoadImageFromFile`."""
-
-    def __init__(self, image_format: ImageFormat) -> None:
-        self.image_format = image_format
-
-    def transform(self, results: dict) -> dict:
-        source = results["img"] if "img" in results else Path(results["img_path"])
-        image = read_image(source, self.image_format)
-        return results | dict(img=image, img_shape=image.shape[:2], ori_shape=image.shape[:2])
-
-
-class ReadLabels(BaseTransform):
-    """Takes the place of `LoadAnnotations`, and passes over images that have no label file."""
-
-    def __init__(self, scheme: Scheme) -> None:
-        self.scheme = scheme
-
-    def transform(self, results: dict) -> dict:
-        if not (path := results.get("seg_map_path")):
-            return results
-        labels = self.scheme.read_labels(Path(path))
-        check_same_size(results["img_path"], results["ori_shape"], path, labels.shape)
-        return results | dict(gt_seg_map=labels, seg_fields=[*results["seg_fields"], "gt_seg_map"])
-
-
-class PackPlanes(PackSegInputs):
-    """Takes the place of `PackSegInputs`, whose transposition is far slower than OpenCV's."""
-
-    def transform(self, results: dict) -> dict:
-        image = results.get("img")
-        if image is not None and image.dtype == np.uint8 and image.shape[2:] == (3,):
-            results = results | dict(img=np.stack(cv2.split(image)).transpose(1, 2, 0))
-        return super().transform(results)
+from mmseg_volo.data.scheme import IGNORED, count_values
 
 
 def fit_factor(size: Sequence[int], scale: Sequence[int]) -> float:
@@ -221,34 +182,42 @@ class FastPhotoMetricDistortion(PhotoMetricDistortion):
 
     def transform(self, results: dict) -> dict:
         image = results["img"]
-        is_photo = image.dtype == np.uint8 and image.shape[2:] == (3,)
-        return super().transform(results) if is_photo else results
+        if image.shape[2:] != (3,) or results.get("is_deep", image.dtype != np.uint8):
+            return results
+        # `to_float32=True` leaves 8-bit values, and the stock step rounds them too.
+        return super().transform(results | dict(img=image.astype(np.uint8, copy=False)))
 
 
 @TRANSFORMS.register_module()
 class MultiScaleViews(BaseTransform):
     """The papers' test-time views: the test size times each ratio, plain and flipped.
 
-    `resize` is the test pipeline's own step. The labels, if any, go with the first view.
+    `resize` is the test pipeline's own step, and `pack` are the steps after it. The result is laid
+    out like `TestTimeAug`'s. The labels, if any, go with the first view.
     """
 
-    def __init__(self, resize: dict, ratios: Sequence[float], pack: dict) -> None:
-        self.pack = Compose([pack])
+    def __init__(self, resize: dict, ratios: Sequence[float], pack: dict | list[dict]) -> None:
+        self.transforms = [Compose(pack)]
         self.resizes = []
         for ratio in ratios:
             step = deepcopy(resize)
             if step["type"] == "ShrinkToFit":
                 step["ratio"] = step.get("ratio", 1) * ratio
+            elif step.get("scale") is None:
+                step["scale_factor"] = tuple(np.broadcast_to(step["scale_factor"], 2) * ratio)
             else:
-                step["scale"] = tuple(int(side * ratio) for side in step["scale"])
+                step["scale"] = tuple(
+                    int(side * ratio) for side in np.broadcast_to(step["scale"], 2)
+                )
             self.resizes.append(Compose([step]))
 
     def transform(self, results: dict) -> dict:
         labels = {key: results.pop(key) for key in ["gt_seg_map"] if key in results}
-        views = []
+        (pack,), views = self.transforms, []
         for resize in self.resizes:
             view = resize(results | dict(seg_fields=[]))
-            flipped = dict(img=view["img"][:, ::-1], flip=True, flip_direction="horizontal")
-            views += [self.pack(view | labels), self.pack(view | flipped)]
+            mirrored = np.ascontiguousarray(view["img"][:, ::-1])
+            flipped = dict(img=mirrored, flip=True, flip_direction="horizontal")
+            views += [pack(view | labels), pack(view | flipped)]
             labels = {}
-        return dict(views=views)
+        return {key: [view[key] for view in views] for key in views[0]}

@@ -8,6 +8,9 @@ from mmengine.optim.scheduler import _ParamScheduler
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, PARAM_SCHEDULERS
 from torch import nn
 
+from mmseg_volo.backbones.base import Backbone, Block
+from mmseg_volo.errors import UserError
+
 
 @PARAM_SCHEDULERS.register_module()
 class WarmupPolyLR(_ParamScheduler):
@@ -49,7 +52,9 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
     optimizer_cfg: dict
 
     def __call__(self, model: nn.Module) -> Any:
-        if self.optimizer_cfg["type"] in ("Adam", "AdamW") and "foreach" not in self.optimizer_cfg:
+        if self.optimizer_cfg["type"] in ("Adam", "AdamW") and not (
+            self.optimizer_cfg.keys() & {"foreach", "differentiable"}
+        ):
             self.optimizer_cfg = {"fused": True, **self.optimizer_cfg}
         return super().__call__(model)
 
@@ -64,3 +69,60 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
             groups.setdefault(repr(sorted(settings.items())), dict(settings, params=[]))
             groups[repr(sorted(settings.items()))]["params"] += tensors
         params[:] = groups.values()
+
+
+def _layer_numbers(backbone: Backbone, by_stage: bool, layers: int) -> dict[nn.Parameter, int]:
+    """0 for the stem, and from 1 to `layers` for the blocks or the stages, spread evenly."""
+    stem, *stages = backbone.parts()
+    total = 4 if by_stage else sum(isinstance(module, Block) for module in backbone.modules())
+    numbers: dict[nn.Parameter, int] = {}
+    blocks_before = 0
+    for stage, members in enumerate(stages, 1):
+        blocks = [m for x in members if isinstance(x, nn.Module) for m in x.modules()]
+        blocks = [module for module in blocks if isinstance(module, Block)]
+        depth = blocks_before + 1  # what feeds a stage goes with its first block
+        for member in members:
+            own = [member] if isinstance(member, nn.Parameter) else list(member.parameters())
+            numbers |= dict.fromkeys(own, stage if by_stage else depth)
+            if isinstance(member, nn.Module) and blocks[0] in member.modules():
+                depth = blocks_before + len(blocks)
+        for block in blocks:
+            blocks_before += 1
+            numbers |= dict.fromkeys(block.parameters(), stage if by_stage else blocks_before)
+    numbers = {parameter: -(-depth * layers // total) for parameter, depth in numbers.items()}
+    first = [p for member in stem if isinstance(member, nn.Module) for p in member.parameters()]
+    return numbers | dict.fromkeys([*first, *backbone.parameters(recurse=False)], 0)
+
+
+@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
+class LayerDecayConstructor(MergedGroupsConstructor):
+    """MMSegmentation's `LearningRateDecayOptimizerConstructor`, for VOLO and TransNeXt.
+
+    The heads learn at the full rate, and each of `num_layers` layers below them, then the stem,
+    at `decay_rate` times the one above. Vectors have no weight decay.
+    """
+
+    def add_params(self, params: list, module: nn.Module, prefix: str = "", **rest: Any) -> None:
+        settings = {"decay_type": "layer_wise", **self.paramwise_cfg}
+        is_complete = settings.keys() == {"decay_type", "decay_rate", "num_layers"}
+        if not is_complete or settings["decay_type"] not in ("layer_wise", "stage_wise"):
+            raise UserError(
+                "For layer-wise decay, paramwise_cfg takes only decay_rate, num_layers and a "
+                f"decay_type of 'layer_wise' or 'stage_wise', but it is {settings}. "
+                "Add _delete_=True to drop inherited keys."
+            )
+        top, by_stage = settings["num_layers"] + 1, settings["decay_type"] == "stage_wise"
+        backbone: Any = module.backbone
+        numbers = _layer_numbers(backbone, by_stage, settings["num_layers"])
+        groups: dict[tuple, dict] = {}
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad:
+                rate = self.base_lr * settings["decay_rate"] ** (top - numbers.get(parameter, top))
+                decay = (
+                    0.0 if parameter.ndim == 1 or name.endswith(".bias") else self.base_wd or 0.0
+                )
+                group = groups.setdefault(
+                    (rate, decay), dict(lr=rate, weight_decay=decay, params=[])
+                )
+                group["params"].append(parameter)
+        params += groups.values()

@@ -38,15 +38,16 @@ def quieten(logger: logging.Logger) -> None:
     kept: list[logging.Handler] = [
         handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)
     ]
-    logger.handlers = [*kept, _Console()] if is_main_process() else kept or [logging.NullHandler()]
+    console = _Console(kept[0].level if kept else logging.INFO)  # `log_level`
+    logger.handlers = [*kept, console] if is_main_process() else kept or [logging.NullHandler()]
 
 
 @HOOKS.register_module()
 class ProgressHook(LoggerHook):
     """`LoggerHook`, with a bar on a terminal and a line per interval elsewhere."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**{**options, "log_metric_by_epoch": False})
+    def __init__(self, log_metric_by_epoch: bool = False, **options: Any) -> None:
+        super().__init__(log_metric_by_epoch=log_metric_by_epoch, **options)
 
     def before_train(self, runner: Any) -> None:
         hidden = None if is_main_process() else True

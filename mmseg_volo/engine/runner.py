@@ -10,62 +10,39 @@ from uuid import uuid4
 import torch
 from mmengine.config import Config
 from mmengine.dist import barrier, is_main_process
-from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
-from mmengine.registry import RUNNERS
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODEL_WRAPPERS, RUNNERS
 from mmengine.runner import Runner
 from torch import nn
 
 from mmseg_volo.acceleration import compile_blocks
 from mmseg_volo.compat import launching_on_cpus
-from mmseg_volo.config import schedulers_in
 from mmseg_volo.config_text import PlainConfig
+from mmseg_volo.data.building import check_labels
+from mmseg_volo.devices import avoid_waiting_for_gpu, pick_device
+from mmseg_volo.engine.adoption import adopt
+from mmseg_volo.engine.fine_tuning import adapt_for_fine_tuning
 from mmseg_volo.engine.progress import quieten, say
-from mmseg_volo.engine.resume import newest_whole, resume_from
+from mmseg_volo.engine.resume import check_resumable, newest_whole, resume_from
 from mmseg_volo.engine.step import unwrapped
 from mmseg_volo.errors import UserError, blaming_config, listing
 from mmseg_volo.evaluation.report import write_report
 from mmseg_volo.files import write_json
-from mmseg_volo.weights import (
-    DownloadError,
-    adapt_for_fine_tuning,
-    load_weights,
-    read_checkpoint,
-    tensors_of,
+from mmseg_volo.recipes.fitting import without_downloads
+from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
+from mmseg_volo.work_dir import (
+    CONFIG,
+    HISTORY,
+    LAST,
+    METRICS,
+    REPORT,
+    check_writable,
+    checkpoints_in,
+    find_checkpoint,
+    locked,
 )
-from mmseg_volo.work_dir import METRICS, REPORT, checkpoints_in, find_checkpoint, locked
 
-
-def _adopt(cfg: Config) -> None:
-    """Swap a stock config's loops, hooks and metric for ours, which take the same settings."""
-    if train := cfg.get("train_cfg"):
-        if train.pop("by_epoch", False) or train.get("type") == "EpochBasedTrainLoop":
-            raise UserError("train_cfg must count iterations, not epochs.")
-        if train.get("type", "IterBasedTrainLoop") == "IterBasedTrainLoop":
-            train.type = "GuardedTrainLoop"
-        for scheduler in schedulers_in(cfg):
-            if scheduler.type == "WarmupPolyLR":  # or further steps would be at a rate of zero
-                scheduler.end = max(scheduler.get("end", 0), train.max_iters)
-        wrapper = cfg.optim_wrapper
-        if wrapper.get("accumulative_counts", 1) != 1:
-            raise UserError(
-                "optim_wrapper.accumulative_counts is not used. Set the whole batch in "
-                "train_cfg.batch_size, and what a device takes in train_cfg.micro_batch_size."
-            )
-        if wrapper.get("type") == "AmpOptimWrapper":
-            wrapper.type, cfg.amp = "OptimWrapper", wrapper.pop("dtype", None) or True
-            wrapper.pop("loss_scale", None)
-        wrapper.setdefault("constructor", "MergedGroupsConstructor")
-    for split in "val", "test":
-        if (loop := cfg.get(f"{split}_cfg")) is not None:
-            loop.type = "ScoringLoop"
-            if cfg[f"{split}_evaluator"] == dict(type="IoUMetric", iou_metrics=["mIoU"]):
-                cfg[f"{split}_evaluator"] = dict(type="ExactIoUMetric")
-    hooks = cfg.setdefault("default_hooks", {})
-    for name, ours in ("logger", "ProgressHook"), ("checkpoint", "SafeCheckpointHook"):
-        if (hook := hooks.get(name) or {}).get("type") in (None, "LoggerHook", "CheckpointHook"):
-            # The best checkpoint by mIoU is always kept.
-            kept = {key: value for key, value in hook.items() if key not in ("save_best", "rule")}
-            hooks[name] = kept | dict(type=ours)
+OWN_RUN = "work_dir"  # as `resume`: continue the work dir's run, and take `load_from` as its start
 
 
 @RUNNERS.register_module()
@@ -73,12 +50,15 @@ class SegRunner(Runner):
     """Also reads `amp` (True, "bfloat16" or "float16") from the config."""
 
     _training = False
+    _resumed: tuple[str, dict] | None = None
+    already_read: dict | None = None  # the content of `load_from`, if the caller has it
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> "SegRunner":
         cfg = PlainConfig(deepcopy(cfg.to_dict() if isinstance(cfg, Config) else cfg))
+        pick_device()
         with blaming_config("the config"):
-            _adopt(cfg)
+            adopt(cfg)
             return super().from_cfg(cfg)
 
     def setup_env(self, env_cfg: dict) -> None:
@@ -105,35 +85,49 @@ class SegRunner(Runner):
     def dump_config(self) -> None:
         """The checkpoint hook does it, once the work dir is known to be this run's."""
 
+    def build_model(self, model: Any) -> nn.Module:
+        if isinstance(model, dict) and (self._load_from or checkpoints_in(Path(self.work_dir))):
+            model = without_downloads(model)
+        return super().build_model(model)
+
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if torch.cuda.is_available():
-            model.data_preprocessor._non_blocking = True  # type: ignore[union-attr, assignment]
+            avoid_waiting_for_gpu(model)
             return super().wrap_model(model_wrapper_cfg, model)
         model = revert_sync_batchnorm(model)  # it needs GPUs
         if not self.distributed:
             return model
         unused = self.cfg.get("find_unused_parameters", False)
-        return MMDistributedDataParallel(
-            model, broadcast_buffers=False, find_unused_parameters=unused
-        )
+        settings = model_wrapper_cfg or dict(broadcast_buffers=False, find_unused_parameters=unused)
+        settings = {"type": "MMDistributedDataParallel", **settings}
+        return MODEL_WRAPPERS.build(settings, default_args=dict(module=model))
 
     def build_train_loop(self, loop: Any) -> Any:
         with blaming_config("train_cfg or train_dataloader"):
             return self._checked(super().build_train_loop(loop))
 
     def build_val_loop(self, loop: Any) -> Any:
-        with blaming_config("val_cfg or val_dataloader"):
+        with blaming_config("val_cfg, val_dataloader or val_evaluator"):
             return self._checked(super().build_val_loop(loop))
 
     def build_test_loop(self, loop: Any) -> Any:
-        with blaming_config("test_cfg or test_dataloader"):
-            loop = self._checked(super().build_test_loop(loop))
-        loop.mode = "test"
-        return loop
+        with blaming_config("test_cfg, test_dataloader or test_evaluator"):
+            return self._checked(super().build_test_loop(loop))
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         with blaming_config("optim_wrapper"):
             return super().build_optim_wrapper(optim_wrapper)
+
+    def build_param_scheduler(self, scheduler: Any) -> Any:
+        with blaming_config("param_scheduler"):
+            return super().build_param_scheduler(scheduler)
+
+    def scale_lr(self, optim_wrapper: Any, auto_scale_lr: dict | None = None) -> None:
+        """By the whole step's batch, which need not be the loader's."""
+        per_rank = self.train_loop.batch_size / self.world_size
+        self._train_dataloader: Any = {**self._train_dataloader, "batch_size": per_rank}
+        with blaming_config("auto_scale_lr"):
+            super().scale_lr(optim_wrapper, auto_scale_lr)
 
     def _checked(self, loop: Any) -> Any:
         classes = loop.dataloader.dataset.metainfo["classes"]
@@ -145,9 +139,6 @@ class SegRunner(Runner):
         return loop
 
     def _init_model_weights(self) -> None:
-        if self._load_from or checkpoints_in(Path(self.work_dir)):
-            # All of the backbone is about to be replaced, so nothing need be downloaded.
-            unwrapped(self.model).backbone.init_cfg = None
         try:
             super()._init_model_weights()
         except DownloadError as error:
@@ -157,26 +148,39 @@ class SegRunner(Runner):
             ) from error
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
-        checkpoint = read_checkpoint(source := find_checkpoint(filename))
+        source, model = find_checkpoint(filename), unwrapped(self.model)
+        checkpoint, self.already_read = self.already_read or read_checkpoint(source), None
+        checkpoint["state_dict"] = tensors_of(checkpoint, source)
+        if self._training:
+            adapt_for_fine_tuning(
+                model, checkpoint, self.train_dataloader.dataset.metainfo["classes"]
+            )
+        self._resume = False  # or EMAHook would carry on with the other run's average
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
-        self.load_tensors(tensors_of(checkpoint, source), source)
+        load_weights(model, checkpoint["state_dict"], source)
+        self._has_loaded = True
         say(f"Loaded {source}.")
         return checkpoint
 
-    def load_tensors(self, tensors: dict[str, torch.Tensor], source: str) -> None:
-        model = unwrapped(self.model)
-        if self._training:
-            adapt_for_fine_tuning(model, tensors)
-        load_weights(model, tensors, source)
-        self._has_loaded = True
-
     def load_or_resume(self) -> None:
-        """The work dir's own checkpoint beats `load_from`, which only starts a run."""
-        if self._training and (found := newest_whole(Path(self.work_dir))):
-            resume_from(self, *found)
-            self._has_loaded = True
+        if self._resumed:
+            resume_from(self, *self._resumed)
+            self._resumed, self._has_loaded = None, True
         elif self._load_from and not self._has_loaded:
             self.load_checkpoint(self._load_from)
+
+    def _find_run_to_resume(self, folder: Path) -> None:
+        """The work dir's own checkpoint beats `load_from`, which only starts a run."""
+        self._resumed = newest_whole(folder)
+        if not self._resumed and self._load_from and self._resume and self._resume != OWN_RUN:
+            source = find_checkpoint(self._load_from)  # as MMEngine reads these two settings
+            self._resumed = source, read_checkpoint(source)
+        if self._resumed:
+            check_resumable(*self._resumed, self._randomness_cfg.get("seed"))
+            # Before the loop is built, as its sampler takes the seed.
+            self.set_randomness(
+                **{**self._randomness_cfg, "seed": self._resumed[1]["meta"]["seed"]}
+            )
 
     def _maybe_compile(self, target: str) -> None:
         if options := self.cfg.get("compile"):
@@ -190,29 +194,33 @@ class SegRunner(Runner):
                     f"{folder} already holds a run. Continue it with --resume, or choose another "
                     "--work-dir."
                 )
+            check_writable(folder, CONFIG, HISTORY, LAST, METRICS, REPORT)
+            if self._train_loop is None:
+                raise UserError("The config has no train_cfg, train_dataloader and optim_wrapper.")
             barrier()
             self._training = True
+            self._find_run_to_resume(folder)
+            if not self._resumed:
+                for loop in filter(None, (self.train_loop, self.val_loop)):
+                    check_labels(loop.dataloader.dataset)
             # `config.py` describes the run, not this start of it.
             self.cfg.update(resume=False, launcher="none")
             return super().train()
 
     def test(self) -> dict:
+        folder = Path(self.work_dir)
+        if checkpoints_in(folder):  # training's own results stay
+            folder /= "test"
+        check_writable(folder, METRICS, REPORT)
         self._training = False
         self._maybe_compile("test_step")
-        metrics, folder = super().test(), Path(self.work_dir)
-        metric = self.test_loop.metric
+        metrics, metric = super().test(), self.test_loop.metric
         if not metric.confusion:
-            say("The images have no labels, so there is no score.")
+            say("No labels were scored.")
         elif is_main_process():
-            if checkpoints_in(folder):  # training's own results stay
-                folder /= "test"
-            write_json(folder / METRICS, metric.confusion.metrics())
-            title, palette = (
-                Path(self.cfg.get("load_from") or "test").name,
-                self.test_loop.scheme.palette,
-            )
-            write_report(
-                folder / REPORT, title, metric.confusion, palette, metric.worst_pictures(), {}
-            )
+            write_json(folder / METRICS, metric.summary(metrics))
+            title, palette = Path(self._load_from or "test").name, self.test_loop.scheme.palette
+            worst = metric.worst_pictures()
+            write_report(folder / REPORT, title, metric.confusion, palette, worst, {})
             say(f"{metric.confusion}\nWrote {METRICS} and {REPORT} to {folder}.")
         return metrics

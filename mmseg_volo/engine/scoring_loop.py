@@ -10,19 +10,27 @@ from mmengine.dist import broadcast
 from mmengine.evaluator import Evaluator
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop
-from mmengine.structures import PixelData
-from torch.utils.data import DataLoader
+from mmengine.runner.loops import _parse_losses, _update_losses
+from mmseg.registry import MODELS
 
 from mmseg_volo.acceleration import autocast
-from mmseg_volo.data.images import read_image, viewable
-from mmseg_volo.data.scheme import Scheme
-from mmseg_volo.engine.batches import Images, build_dataset, load
-from mmseg_volo.engine.step import device_of, unwrapped
+from mmseg_volo.data.building import build_dataset
+from mmseg_volo.data.scheme import IGNORED, Scheme
+from mmseg_volo.engine.loading import Draw, loader_settings, read_ahead
+from mmseg_volo.engine.step import device_of, samples_in, unwrapped
+from mmseg_volo.errors import UserError
 from mmseg_volo.evaluation.metric import ExactIoUMetric
-from mmseg_volo.evaluation.pictures import write_overlay
-from mmseg_volo.files import check_replaceable, distinct_stems
+from mmseg_volo.evaluation.pictures import photo_of, write_overlay
+from mmseg_volo.files import distinct_stems
 from mmseg_volo.parallel import progress
-from mmseg_volo.segmentor import segment
+from mmseg_volo.provenance import check_replaceable, prediction_note
+from mmseg_volo.segmentor import merged_views
+
+
+def ignored_labels(runner: Any) -> set[int]:
+    """The `ignore_index` of each of the model's heads and losses."""
+    found = (getattr(module, "ignore_index", None) for module in runner.model.modules())
+    return {number for number in found if isinstance(number, int)}
 
 
 @LOOPS.register_module()
@@ -30,6 +38,7 @@ class ScoringLoop(BaseLoop):
     """Serves as `val_cfg` and as `test_cfg`.
 
     Args:
+        fp16: compute in half precision, as under the stock loops.
         out: a folder for the masks.
         show_dir: a folder for the overlays.
         show: display each overlay for this many seconds.
@@ -40,80 +49,119 @@ class ScoringLoop(BaseLoop):
         runner: Any,
         dataloader: dict,
         evaluator: Any,
+        fp16: bool = False,
         out: str | None = None,
         show_dir: str | None = None,
         show: float | None = None,
     ) -> None:
-        self.loader_cfg, self.images = dataloader, Images(build_dataset(dataloader))
-        super().__init__(runner, DataLoader(self.images))
         self.evaluator: Evaluator = runner.build_evaluator(evaluator)
-        self.others = [m for m in self.evaluator.metrics if not isinstance(m, ExactIoUMetric)]
-        self.metric = ExactIoUMetric()
-        self.evaluator.metrics = [*self.others, self.metric]
-        self.evaluator.dataset_meta = runner.visualizer.dataset_meta = self.images.metainfo
-        self.scheme = Scheme.from_meta(self.images.metainfo)
-        self.out, self.show_dir, self.show = out, show_dir, show
-        self.mode = "val"
-        self.names: list[str] = []
+        exact = [metric for metric in self.evaluator.metrics if isinstance(metric, ExactIoUMetric)]
+        self.metric = exact[0] if exact else ExactIoUMetric()  # the report is made from it
+        self._is_own_metric = not exact
+        super().__init__(runner, self._build_loader(runner, dataloader))
+        self.dataset: Any = self.dataloader.dataset
+        meta = self.dataset.metainfo
+        self.evaluator.dataset_meta = self.metric.dataset_meta = meta
+        runner.visualizer.dataset_meta = meta
+        self.scheme = Scheme.from_meta(meta)
+        self.fp16, self.out, self.show_dir, self.show = fp16, out, show_dir, show
+        self.names: dict[str, str] = {}
         if out or show_dir:
-            files = [self.images.source.get_data_info(i) for i in range(len(self.images))]
-            self.names = distinct_stems([Path(file["img_path"]) for file in files])
-            for folder, suffix in (out, "png"), (show_dir, "jpg"):
-                for name in self.names if folder else []:
-                    check_replaceable(Path(f"{folder}/{name}.{suffix}"))
+            self._name_outputs()
 
-    def _write(self, index: int, path: str, mask: np.ndarray) -> None:
+    def _build_loader(self, runner: Any, cfg: dict) -> Any:
+        sampler = (cfg.get("sampler") or {}).get("type", "DefaultSampler")
+        is_default = getattr(sampler, "__name__", sampler).endswith("DefaultSampler")
+        if not is_default or cfg.get("batch_sampler") or cfg.get("drop_last"):
+            raise UserError(
+                "Scoring takes each image once, so val_dataloader and test_dataloader take only "
+                "DefaultSampler, with no batch_sampler or drop_last. For a part of the data set, "
+                "set its `indices`."
+            )
+        ignored = ignored_labels(runner) | {self.metric.ignore_index}
+        # An ignored class keeps its number: other metrics may want it.
+        is_class = self.metric.ignore_index < getattr(unwrapped(runner.model), "num_classes", 0)
+        mark = IGNORED if is_class else self.metric.ignore_index
+        settings = loader_settings(cfg) | dict(
+            dataset=build_dataset(cfg["dataset"], ignored, mark),
+            sampler=dict(type="DefaultSampler", shuffle=False, round_up=False),
+        )
+        return runner.build_dataloader(dict(batch_size=1) | settings, seed=runner.seed)
+
+    def _name_outputs(self) -> None:
+        infos = map(self.dataset.get_data_info, range(len(self.dataset)))
+        images = list(dict.fromkeys(info["img_path"] for info in infos))
+        self.names = dict(zip(images, distinct_stems([*map(Path, images)])))
+        for folder, suffix in (self.out, "png"), (self.show_dir, "jpg"):
+            for image, name in self.names.items() if folder else []:
+                check_replaceable(Path(f"{folder}/{name}.{suffix}"), Path(image))
+
+    @property
+    def mode(self) -> str:
+        return "test" if self.runner._test_loop is self else "val"
+
+    def _write(self, image: str, mask: np.ndarray) -> None:
+        note = prediction_note(Path(image))
         if self.out:
-            self.scheme.write_mask(Path(self.out, f"{self.names[index]}.png"), mask, predicted=True)
+            self.scheme.write_mask(Path(self.out, f"{self.names[image]}.png"), mask, note=note)
         if self.show_dir or self.show is not None:
-            rgb = viewable(
-                read_image(Path(path), self.scheme.image_format), self.scheme.image_format
-            )
+            rgb = photo_of(Path(image), self.scheme.image_format, mask.shape)
             if self.show_dir:
-                write_overlay(
-                    Path(self.show_dir, f"{self.names[index]}.jpg"), rgb, mask, self.scheme
-                )
+                path = Path(self.show_dir, f"{self.names[image]}.jpg")
+                write_overlay(path, rgb, mask, self.scheme, note)
             if self.show is not None:
-                self.runner.visualizer.show(
-                    rgb // 2 + self.scheme.paint(mask) // 2, path, self.show
-                )
+                overlay = rgb // 2 + self.scheme.paint(mask) // 2
+                self.runner.visualizer.show(overlay, image, self.show)
 
-    def _score(self, model: Any, index: int, item: dict) -> None:
-        runner = self.runner
-        runner.call_hook(f"before_{self.mode}_iter", batch_idx=index, data_batch=item)
-        sample = item.get("views", [item])[0]["data_samples"]
-        if (labels := sample.get("gt_sem_seg")) is not None:
-            del sample.gt_sem_seg  # so that they stay on the host
-        with autocast(runner.cfg.get("amp"), device_of(model)):
-            mask = segment(model, item).cpu()
-        sample.pred_sem_seg = PixelData(data=mask[None].long())
-        if labels is not None:
-            sample.gt_sem_seg = labels
-            self.metric.add(
-                labels.data[0].numpy(), mask.numpy(), sample.img_path, sample.seg_map_path
-            )
-        for metric in self.others:
-            metric.process(item, [sample.to_dict()])
-        self._write(index, sample.img_path, mask.numpy())
+    def _predict(self, batch: dict) -> list:
+        model = unwrapped(self.runner.model)
+        step = getattr(model, f"{self.mode}_step")
+        if not isinstance(samples_in(batch)[0], list | tuple):
+            return step(batch)
+        own = self.runner.cfg.get("tta_model") or {}  # the pipeline has made several views
+        if own.get("type", "SegTTAModel") != "SegTTAModel":
+            return MODELS.build(own, default_args=dict(module=model)).test_step(batch)
+        return merged_views(model, step, batch)
+
+    def run_iter(self, idx: int, data_batch: dict) -> None:
+        runner, device = self.runner, device_of(self.runner.model)
+        runner.call_hook(f"before_{self.mode}_iter", batch_idx=idx, data_batch=data_batch)
+        half = self.fp16 and ("float16" if device.type == "cuda" else True)
+        with autocast(half or runner.cfg.get("amp"), device):
+            outputs = self._predict(data_batch)
+        outputs, self._losses = _update_losses(outputs, self._losses)
+        evaluator = self.evaluator
+        if type(evaluator) is Evaluator and {*map(type, evaluator.metrics)} == {ExactIoUMetric}:
+            for metric in evaluator.metrics:  # the evaluator would build the full-size logits
+                metric.process(data_batch, outputs)
+        else:
+            evaluator.process(data_samples=outputs, data_batch=data_batch)
+        if self._is_own_metric:
+            self.metric.process(data_batch, outputs)
+        for sample in outputs if self.names or self.show is not None else ():
+            self._write(sample.img_path, sample.pred_sem_seg.data[0].byte().cpu().numpy())
         runner.call_hook(
-            f"after_{self.mode}_iter", batch_idx=index, data_batch=item, outputs=[sample]
+            f"after_{self.mode}_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs
         )
 
     @torch.no_grad()
     def run(self) -> dict:
-        runner, model = self.runner, unwrapped(self.runner.model).eval()
+        runner, loader = self.runner, self.dataloader
         runner.call_hook(f"before_{self.mode}")
         runner.call_hook(f"before_{self.mode}_epoch")
-        for buffer in model.buffers():
+        for buffer in runner.model.eval().buffers():
             broadcast(buffer)  # without SyncBN each rank has its own; the checkpoint has rank 0's
-        own = range(runner.rank, len(self.images), runner.world_size)
-        with closing(load(self.images, own, self.loader_cfg, device_of(model))) as items:
-            for index, item in progress(zip(own, items), "scoring", len(own), show=not runner.rank):
-                self._score(model, index, item)
-        metrics: dict = {}
-        for metric in self.evaluator.metrics:
-            metrics |= metric.evaluate(len(self.images))
-        metrics.pop("IoU", None)
+        self._losses: dict = {}
+        draws = ([*map(Draw, numbers)] for numbers in loader.batch_sampler)
+        with closing(read_ahead(loader, draws)) as batches:
+            shown = progress(batches, "scoring", len(loader), show=not runner.rank)
+            for index, batch in enumerate(shown):
+                self.run_iter(index, batch)
+        metrics = self.evaluator.evaluate(len(self.dataset))
+        if self._is_own_metric:
+            metrics |= self.metric.evaluate(len(self.dataset)) | metrics
+        if self._losses:
+            metrics |= _parse_losses(self._losses, self.mode)
         runner.call_hook(f"after_{self.mode}_epoch", metrics=metrics)
         runner.call_hook(f"after_{self.mode}")
         return metrics

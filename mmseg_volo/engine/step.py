@@ -1,17 +1,17 @@
-"""One optimiser step, which a non-finite value cannot get through."""
+"""One iteration: the model's own `train_step` for each pass, and what the ranks made of it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, get_world_size
+from mmengine.dist import all_gather_object, all_reduce, get_world_size
 from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 
-from mmseg_volo.acceleration import autocast, half_dtype
+from mmseg_volo.engine.guard import GuardedOptimWrapper
+from mmseg_volo.errors import UserError
 
-_GROWTH_INTERVAL = 2000  # clean steps before float16's loss scale doubles
+_CPU_PIXELS_PER_PASS = 2**20
 
 
 def unwrapped(model: nn.Module) -> Any:
@@ -23,7 +23,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 class Outcome:
-    """A step's logged values. They travel to the host without making it wait."""
+    """An iteration's logged values. They travel to the host without making it wait."""
 
     def __init__(self, names: Sequence[str], values: Tensor) -> None:
         self._names, self._values = names, values.to("cpu", non_blocking=True)
@@ -35,90 +35,77 @@ class Outcome:
         return dict(zip(self._names, self._values.tolist()))
 
 
-class GuardedStep:
-    """Accumulates gradients, and undoes or skips everything if any rank meets a NaN.
+def samples_in(batch: Any) -> Sequence[Any]:
+    if not isinstance(batch, Mapping) or "data_samples" not in batch:
+        raise UserError(
+            "A batch must hold `inputs` and `data_samples`. End the pipeline with PackSegInputs, "
+            "and check the dataloader's collate_fn."
+        )
+    return batch["data_samples"]
 
-    The decision is taken on the device, so that a GPU never waits for the host.
-    """
 
-    def __init__(self, model: nn.Module, optim_wrapper: Any, amp: bool | str | None) -> None:
-        self.model, self.module, self.wrapper = model, unwrapped(model), optim_wrapper
-        self.device, self.amp = device_of(model), amp
-        self.scales_loss = half_dtype(amp, self.device) == torch.float16
-        self.scale = torch.tensor(2.0**12 if self.scales_loss else 1.0, device=self.device)
-        self.clean_steps = torch.zeros_like(self.scale)
-        # The stock wrapper would read the clipped norm back at once.
-        self.clipping, optim_wrapper.clip_grad_kwargs = optim_wrapper.clip_grad_kwargs, None
-        norms = (m for m in self.module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-        self.statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        self.parameters = list(self.module.parameters())
+class TrainStep:
+    def __init__(self, model: Any, wrapper: GuardedOptimWrapper) -> None:
+        self.model, self.wrapper, self.device = model, wrapper, device_of(model)
 
-    def _accumulate(self, batch: dict, weight: float, last: bool) -> dict[str, Tensor]:
-        with nullcontext() if last or self.model is self.module else self.model.no_sync():  # type: ignore[operator]
-            for sample in batch["data_samples"] if self.device.type == "cuda" else ():
-                labels = sample.gt_sem_seg  # the loader pins only the tensors that it can see
+    def _pass(self, batch: dict, weight: float, is_last: bool) -> dict[str, Tensor]:
+        for sample in samples_in(batch) if self.device.type == "cuda" else ():
+            if labels := sample.get("gt_sem_seg"):  # the loader pins only the tensors that it sees
                 labels.data = labels.data.pin_memory().to(self.device, non_blocking=True)
-            with autocast(self.amp, self.device):
-                data = self.module.data_preprocessor(batch, True)
-                loss, logged = self.module.parse_losses(self.model(**data, mode="loss"))
-            (loss * weight * self.scale).backward()
-        return {name: value.detach().float() * weight for name, value in logged.items()}
+        self.wrapper.begin_pass(weight, is_last)
+        logged = self.model.train_step(batch, optim_wrapper=self.wrapper)
+        return {name: self._on_device(value) * weight for name, value in logged.items()}
 
-    def trial(self, batch: dict) -> None:
-        """A forward and backward pass that leaves no trace."""
-        before = [buffer.clone() for buffer in self.statistics]
-        self._accumulate(batch, 1.0, last=False)
-        self.wrapper.zero_grad()
-        for buffer, old in zip(self.statistics, before):
-            buffer.copy_(old)
+    def _on_device(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.detach().to(self.device, torch.float32).reshape(())
+        return torch.full((), float(value), device=self.device)
 
-    def __call__(
-        self, batches: Sequence[dict], weights: Sequence[float], stop: Callable[[], int]
-    ) -> Outcome:
-        """`stop()` is this rank's wish to end the run; the outcome says whether any has one."""
-        before = [buffer.clone() for buffer in self.statistics]
-        passes = [
-            self._accumulate(batch, weight, last=index == len(batches) - 1)
-            for index, (batch, weight) in enumerate(zip(batches, weights))
-        ]
-        logged = torch.stack([torch.stack(list(values.values())) for values in passes]).sum(0)
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        if self.scales_loss:
-            torch._foreach_div_(gradients, self.scale)
-        floats = [buffer for buffer in self.statistics if buffer.is_floating_point()]
-        own_fault = ~(logged[0] + nn.utils.get_total_norm(floats).to(self.device)).isfinite()
-        faults = own_fault | ~nn.utils.get_total_norm(gradients).isfinite()
-        shared = torch.cat(
-            [logged / get_world_size(), torch.stack([faults.float(), logged.new_full((), stop())])]
-        )
+    def __call__(self, batch: dict, parts: Sequence[tuple[slice, float]], stop: int) -> Outcome:
+        """`stop` is this rank's wish to end the run; the outcome says whether any has one."""
+        # Below zero if gradients are only accumulated, so that there is no step to skip.
+        self.wrapper.findings = dict(skipped=self._on_device(-1))
+        totals: dict[str, Tensor] = {}
+        for index, (part, weight) in enumerate(parts):
+            own = batch if len(parts) == 1 else {key: x[part] for key, x in batch.items()}
+            for name, value in self._pass(own, weight, index == len(parts) - 1).items():
+                totals[name] = totals[name] + value if name in totals else value
+        stop = 0 if self.wrapper.is_accumulating else stop  # a checkpoint holds no gradients
+        totals |= self.wrapper.findings | dict(stop=self._on_device(stop))
+        shared = torch.stack(list(totals.values()))
         all_reduce(shared)
-        self._finish(shared[-2] > 0, before)
-        return Outcome([*passes[0], "skipped", "stop"], shared)
+        return Outcome(list(totals), shared / get_world_size())
 
-    def _finish(self, skip: Tensor, statistics: list[Tensor]) -> None:
-        if self.clipping:
-            self.wrapper.clip_func(self.parameters, **self.clipping)
-        optimizer = self.wrapper.optimizer
-        if getattr(optimizer, "_step_supports_amp_scaling", False):
-            optimizer.found_inf = skip.float()  # how `GradScaler` tells a fused optimiser to skip
-            self.wrapper.step()
-        elif not skip:
-            self.wrapper.step()
-        self.wrapper.zero_grad()
-        for buffer, old in zip(self.statistics, statistics):
-            torch.where(skip, old, buffer, out=buffer)
-        if self.scales_loss:
-            self.clean_steps = (self.clean_steps + 1) * ~skip
-            grown = self.clean_steps == _GROWTH_INTERVAL
-            self.scale = self.scale * (1 + grown.float() - 0.5 * skip)
-            self.clean_steps *= ~grown
+    def _peak_of_trial(self, batch: dict) -> int:
+        """The memory that a forward and backward pass takes. It leaves no trace."""
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            self._pass(batch, 1.0, is_last=False)
+        finally:
+            self.wrapper.discard()
+        return torch.cuda.max_memory_allocated()
 
-    def state_dict(self) -> dict[str, float]:
-        return dict(
-            scale=self.scale.item(), clean_steps=self.clean_steps.item(), scaled=self.scales_loss
-        )
+    def fitting_batch(self, batch_of: Callable[[int], dict], wanted: int) -> int:
+        """How many samples a device can take at once. `batch_of(n)` gives n of them to try."""
+        if self.device.type != "cuda":
+            size = getattr(unwrapped(self.model).data_preprocessor, "size", None) or (512, 512)
+            return max(_CPU_PIXELS_PER_PASS // (size[0] * size[1]), 2)
+        return self.probe_gpu(batch_of) if wanted > 1 else 1
 
-    def load_state_dict(self, state: dict[str, float]) -> None:
-        if self.scales_loss and state["scaled"]:
-            self.scale.fill_(state["scale"])
-            self.clean_steps.fill_(state["clean_steps"])
+    def probe_gpu(self, batch_of: Callable[[int], dict]) -> int:
+        first = self._peak_of_trial(batch_of(1))
+        at_rest = torch.cuda.memory_allocated()
+        # AdamW has yet to make its two moments, unless this run was resumed.
+        weights = sum(p.nbytes for p in self.model.parameters())
+        moments = 0 if self.wrapper.optimizer.state else 2 * weights
+        room = 0.8 * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) - moments
+        # A rank that ran out of memory would leave the others waiting in SyncBN's collectives.
+        if not all(all_gather_object(first + (first - at_rest) < room)):
+            return 1
+        try:
+            second = self._peak_of_trial(batch_of(2))
+            per_sample = max(second - first, (first - at_rest) / 2, 1)
+            most = max(1 + int((room - first) / per_sample), 1)
+        except torch.OutOfMemoryError:
+            most = 1
+        return min(all_gather_object(most))

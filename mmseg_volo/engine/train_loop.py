@@ -1,44 +1,265 @@
-"""The training loop: the recipe's batch on any hardware, guards, and a clean stop."""
+"""The training loops: the recipe's batch on any hardware, guards, and a clean stop."""
 
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import count, islice
 from typing import Any
 
-import torch
 from mmengine.dist import all_gather_object
 from mmengine.registry import LOOPS
-from mmengine.runner import IterBasedTrainLoop
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mmseg_volo.engine.batches import (
-    Batches,
-    BatchPlan,
-    batch_keys,
-    build_dataset,
-    load,
-    seed_everything,
-)
+from mmseg_volo.data.building import build_dataset
+from mmseg_volo.engine.batches import BatchPlan, ShuffledStream, seed_everything
+from mmseg_volo.engine.guard import guarded
+from mmseg_volo.engine.loading import Batches, Draw, loader_settings, read_ahead
 from mmseg_volo.engine.progress import say, warn
-from mmseg_volo.engine.step import GuardedStep, Outcome, unwrapped
+from mmseg_volo.engine.scoring_loop import ignored_labels
+from mmseg_volo.engine.signals import StopSignal
+from mmseg_volo.engine.step import Outcome, TrainStep, samples_in, unwrapped
 from mmseg_volo.errors import Stopped, UserError, listing
 
 _PATIENCE = 10  # non-finite steps in a row
-_CPU_PIXELS_PER_PASS = 2**20
+
+
+def _check_counts(**counts: Any) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, int) or value < 1:
+            raise UserError(f"train_cfg.{name}={value} must be a whole number from 1 up.")
+
+
+class Guarded(BaseLoop):
+    """What the two loops share. A run by iterations is one long epoch, as it is in MMEngine.
+
+    Args:
+        batch_size: samples per iteration, over all ranks. A `batch_size` in the loader's config
+            wins: it is per rank, and taken at once unless `micro_batch_size` is given.
+        micro_batch_size: the most that one device takes at once; by default, what fits.
+    """
+
+    by_epoch: bool
+    # The stock loops have these.
+    dataloader: Any
+    max_iters: Any
+    val_begin: int
+    val_interval: int
+    dynamic_milestones: list[int]
+    dynamic_intervals: list[int]
+    stop_training: bool
+    _decide_current_val_interval: Any
+    _epoch: int
+    _iter: int
+
+    def _build_loader(
+        self, runner: Any, cfg: dict, batch_size: int | None, micro_batch_size: int | None
+    ) -> DataLoader:
+        """A stock loader, for hooks to look at, and for its sampler and settings."""
+        if (per_rank := cfg.get("batch_size")) is not None:
+            batch_size = per_rank * runner.world_size
+            micro_batch_size = micro_batch_size or per_rank
+        _check_counts(batch_size=batch_size, micro_batch_size=micro_batch_size or 1)
+        self.batch_size: Any = batch_size
+        self.micro_batch_size = micro_batch_size
+        self.seed = all_gather_object(runner.seed)[0]  # `diff_rank_seed` must not split the order
+        self.resumed: dict = {}
+        self.faults_in_a_row = 0
+        self.stop_signal = 0  # agreed on by all ranks
+        self._signal = StopSignal()
+        self._unread: list[tuple[int, list[str], Outcome]] = []
+
+        head = getattr(unwrapped(runner.model), "decode_head", None)
+        ignore_index = getattr(head, "ignore_index", 255)
+        dataset = build_dataset(cfg["dataset"], ignored_labels(runner), ignore_index)
+        settings = loader_settings(cfg) | dict(dataset=dataset)
+        settings["batch_size"] = -(-self.batch_size // runner.world_size)
+        has_own_order = any(map(cfg.get, ("sampler", "batch_sampler", "num_batch_per_epoch")))
+        if not (has_own_order or self.by_epoch):
+            settings["sampler"] = ShuffledStream(dataset, self.seed)
+        elif self.batch_size % runner.world_size:
+            raise UserError(
+                f"train_cfg.batch_size={batch_size} must be a multiple of the {runner.world_size} "
+                "ranks, since a sampler gives each as many samples."
+            )
+        settings["sampler"] = settings.get("sampler") or dict(type="DefaultSampler", shuffle=True)
+        is_endless = "InfiniteSampler" in str(cfg.get("sampler"))
+        if self.by_epoch and is_endless:
+            raise UserError(
+                "An epoch of train_dataloader's InfiniteSampler never ends. Use DefaultSampler."
+            )
+        loader = runner.build_dataloader(settings, seed=self.seed)
+        if not len(loader) and has_own_order:
+            raise UserError("train_dataloader has fewer samples than a batch, and drop_last=True.")
+        return loader
+
+    def iteration_of(self, count: int) -> int:
+        """The iteration at which this many of the loop's own units end."""
+        return count * len(self.dataloader) if self.by_epoch else count
+
+    def validation_due(self, done: int) -> bool:
+        """Whether validation follows iteration `done`."""
+        units, within = divmod(done, self.iteration_of(1))
+        starts = zip(self.dynamic_milestones, self.dynamic_intervals)
+        interval = [interval for start, interval in starts if start <= units + 1][-1]
+        on_time = not within and (units % interval == 0 or done == self.max_iters)
+        return self.runner.val_loop is not None and units >= self.val_begin and on_time
+
+    def state_dict(self) -> dict:
+        return dict(self.wrapper.scale_state(), faults_in_a_row=self.faults_in_a_row)
+
+    def _trial_batch(self, size: int) -> dict:
+        numbers = (place % len(self.dataloader.dataset) for place in range(size))
+        batch = Batches(self.dataloader)[[Draw(number, (0, number)) for number in numbers]]
+        if isinstance(batch, UserError):
+            raise batch
+        return batch
+
+    def _plan_batch(self) -> BatchPlan:
+        ranks, model = self.runner.world_size, unwrapped(self.runner.model)
+        most = self.micro_batch_size or self.step.fitting_batch(
+            self._trial_batch, -(-self.batch_size // ranks)
+        )
+        plan = BatchPlan(self.batch_size, ranks, most)
+        synced = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        if synced and not plan.is_even:
+            raise UserError(
+                f"train_cfg.batch_size={plan.total}, at most {most} at once, leaves one of {ranks} "
+                "ranks without an image in a pass, but SyncBN needs one from each. Use a multiple "
+                f"of {ranks}, or fewer ranks."
+            )
+        at_once = len(plan.shares(0)[0])
+        seen = -(-plan.total // plan.passes) if synced else at_once
+        size = sum(p.numel() for p in model.parameters())
+        say(f"Training {type(model.backbone).__name__}, {size / 1e6:.1f}M parameters in all.")
+        say(
+            f"Effective batch {plan.total} (devices: {plan.ranks} x {self.step.device.type}, "
+            f"images at once on each: {at_once}, accumulated passes: {plan.passes}). "
+            f"BatchNorm sees {seen}. Seed {self.seed}."
+        )
+        return plan
+
+    def _sampled_numbers(self) -> Iterator[list[int]]:
+        """The batches of the config's own sampler, from this iteration on."""
+        loader = self.dataloader
+        if self.by_epoch:
+            yield from islice(loader.batch_sampler, self._iter % len(loader), None)
+            return
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+        def endless() -> Iterator[list[int]]:
+            for epoch in count():
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+                yield from loader.batch_sampler
+
+        yield from islice(endless(), self._iter, None)
+
+    def _draws(self, steps: range) -> Iterator[list[Draw]]:
+        """A sample's randomness comes from the seed and its position in the run alone."""
+        rank, sampler = self.runner.rank, self.dataloader.sampler
+        if isinstance(sampler, ShuffledStream):
+            for step in steps:
+                positions = [step * self.plan.total + place for place in self.plan.places(rank)]
+                yield [Draw(sampler[position], (self.seed, 1, position)) for position in positions]
+        else:
+            for step, numbers in zip(steps, self._sampled_numbers()):
+                yield [Draw(n, (self.seed, 3, step, rank, i)) for i, n in enumerate(numbers)]
+
+    def settle(self, keep: int = 0) -> dict[str, float] | None:
+        """Read the outcomes of all but the last `keep` steps, and return the latest losses."""
+        losses = None
+        while len(self._unread) > keep:
+            done, files, outcome = self._unread.pop(0)
+            losses = outcome.read()
+            if losses.pop("stop"):
+                self.stop_signal = self._signal.number or signal.SIGTERM
+            skipped = losses.pop("skipped")
+            if skipped > 0:
+                self.faults_in_a_row += 1
+                self._report_fault(done, files)
+                losses = None
+            elif skipped == 0:
+                self.faults_in_a_row = 0
+        return losses
+
+    def _report_fault(self, done: int, own_files: list[str]) -> None:
+        files = [file for of_rank in all_gather_object(own_files) for file in of_rank]
+        fault = f"The loss or a gradient is not finite at iteration {done}, on these files:"
+        fault += f" {listing(files, 16)}."
+        # Float16 overflows as a matter of course while its loss scale settles.
+        patience, at_the_end = (3 * _PATIENCE,) * 2 if self.wrapper.scales_loss else (_PATIENCE, 2)
+        if self.faults_in_a_row >= (min(at_the_end, done) if done == self.max_iters else patience):
+            raise UserError(
+                f"{fault} That makes {self.faults_in_a_row} in a row, so the run stops; none "
+                "of them reached the weights. Check those files, or lower the learning rate."
+            )
+        warn(f"{fault} The step is skipped.")
+
+    def _train_on(self, index: int, batch: dict) -> None:
+        runner, on_gpu = self.runner, self.step.device.type == "cuda"
+        seed_everything(self.seed, 2, self._iter, runner.rank, gpus=on_gpu)
+        runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
+        files = [sample.get("img_path", "?") for sample in samples_in(batch)]
+        outcome = self.step(batch, self.plan.parts(runner.rank, len(files)), self._signal.number)
+        self._unread.append((self._iter + 1, files, outcome))
+        # A GPU's outcome is read a step late, so that its queue never runs dry.
+        losses = self.settle(keep=int(on_gpu and not self.validation_due(self._iter + 1)))
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=losses)
+        self._iter += 1
+
+    def _train_until_validation(self, batches: Iterable[dict]) -> None:
+        """Returns at the end of `batches` too. An epoch's end is part of what a stop waits for."""
+        self.runner.model.train()
+        with self._signal.deferred():
+            for batch in batches:
+                self._take(batch)
+                if self.by_epoch and self._iter % len(self.dataloader) == 0:
+                    self.runner.call_hook("after_train_epoch")
+                    self._epoch += 1
+                self._decide_current_val_interval()
+                is_stopped = self.stop_signal or (self.stop_training and not self.by_epoch)
+                if is_stopped or self.validation_due(self._iter):
+                    break
+            # No rank leaves while rank 0 is saving: a launcher would then kill it.
+            number = max(all_gather_object(self.stop_signal or self._signal.number))
+        if number and (self.stop_signal or self.validation_due(self._iter)):
+            raise Stopped(number, f"Stopped at iteration {self._iter}. Continue with --resume.")
+
+    def _take(self, batch: dict) -> None:
+        raise NotImplementedError
+
+    def _train_until(self, last: int) -> None:
+        with closing(read_ahead(self.dataloader, self._draws(range(self._iter, last)))) as batches:
+            while self._iter < last and not self.stop_training:
+                before = self._iter
+                self._train_until_validation(batches)
+                if self._iter == before:
+                    raise UserError(
+                        "train_dataloader's sampler gave fewer batches than its length."
+                    )
+                if self.validation_due(self._iter):
+                    self.runner.val_loop.run()
+
+    def _get_ready(self) -> None:
+        runner = self.runner
+        _check_counts(val_interval=self.val_interval)
+        self.wrapper = guarded(runner.optim_wrapper)
+        self.wrapper.watch(runner.model, runner.cfg.get("amp"))
+        self.step = TrainStep(runner.model, self.wrapper)
+        if self.resumed:
+            self.wrapper.load_scale_state(self.resumed)
+            self.faults_in_a_row = self.resumed["faults_in_a_row"]
+        runner.model.train()
+        self.plan = self._plan_batch()
 
 
 @LOOPS.register_module()
-class GuardedTrainLoop(IterBasedTrainLoop):
-    """Iterations are optimiser steps.
+class GuardedTrainLoop(Guarded, IterBasedTrainLoop):
+    """`IterBasedTrainLoop`, with the guards and arguments of `Guarded`."""
 
-    Args:
-        batch_size: samples per step, over all ranks. A `batch_size` in the loader's config wins:
-            it is per rank, with no accumulation.
-        micro_batch_size: the most that one device takes at once; by default, what fits.
-    """
+    by_epoch = False
 
     def __init__(
         self,
@@ -48,152 +269,57 @@ class GuardedTrainLoop(IterBasedTrainLoop):
         micro_batch_size: int | None = None,
         **options: Any,
     ) -> None:
-        self.loader_cfg, self.batches = dataloader, Batches(build_dataset(dataloader))
-        # Hooks ask the loop's loader for its length and data set. `run` makes the one that reads.
-        super().__init__(runner, DataLoader(self.batches), **options)
-        if (per_rank := dataloader.get("batch_size")) is not None:
-            batch_size, micro_batch_size = per_rank * runner.world_size, per_rank
-        sizes = dict(
-            batch_size=batch_size, max_iters=self.max_iters, val_interval=self.val_interval
-        )
-        for name, size in (sizes | dict(micro_batch_size=micro_batch_size or 1)).items():
-            if not isinstance(size, int) or size < 1:
-                raise UserError(f"train_cfg.{name}={size} must be a whole number from 1 up.")
-        self.batch_size: Any = batch_size
-        self.micro_batch_size = micro_batch_size
-        self.resumed: dict = {}
-        self.faults_in_a_row = 0
-        self.stop_signal = 0  # agreed on by all ranks
-        self._signal_seen = 0
-        self._unread: list[tuple[int, list[str], Outcome]] = []
+        loader = self._build_loader(runner, dataloader, batch_size, micro_batch_size)
+        # The stock constructor starts the workers of the loader that it is given.
+        IterBasedTrainLoop.__init__(self, runner, DataLoader(loader.dataset), **options)
+        self.dataloader = loader
+        _check_counts(max_iters=self.max_iters)
 
-    def validation_due(self, done: int) -> bool:
-        on_time = done % self.val_interval == 0 or done == self.max_iters
-        return self.runner.val_loop is not None and done >= self.val_begin and on_time
+    def run_iter(self, data_batch: dict) -> None:  # type: ignore[override]
+        self._train_on(self._iter, data_batch)
 
-    def state_dict(self) -> dict:
-        return dict(self.step.state_dict(), faults_in_a_row=self.faults_in_a_row)
-
-    def _fitting_batch(self) -> int:
-        """How many samples one device takes at once."""
-        share = -(-self.batch_size // self.runner.world_size)
-        if self.step.device.type != "cuda":
-            height, width = getattr(self.step.module.data_preprocessor, "size", None) or (512, 512)
-            return max(_CPU_PIXELS_PER_PASS // (height * width), 2)
-        peaks = []
-        for count in range(1, min(share, 2) + 1):
-            if isinstance(batch := self.batches[0, range(count)], UserError):
-                raise batch
-            torch.cuda.reset_peak_memory_stats()
-            self.step.trial(batch)
-            peaks.append(torch.cuda.max_memory_allocated())
-        # AdamW has yet to make its two moments, unless this run was resumed.
-        moments = 0 if self.resumed else 2 * sum(p.nbytes for p in self.step.parameters)
-        room = 0.8 * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()) - moments
-        per_sample = max(peaks[-1] - peaks[0], (peaks[0] - torch.cuda.memory_allocated()) / 2)
-        return min(all_gather_object(max(1 + int((room - peaks[0]) / per_sample), 1)))
-
-    def _announce(self, plan: BatchPlan) -> None:
-        synced = any(isinstance(module, nn.SyncBatchNorm) for module in self.step.module.modules())
-        at_once = len(plan.shares(0)[0])
-        seen = -(-plan.total // plan.passes) if synced else at_once
-        module, size = self.step.module, sum(p.numel() for p in self.step.parameters)
-        say(f"Training {type(module.backbone).__name__}, {size / 1e6:.1f}M parameters in all.")
-        say(
-            f"Effective batch {plan.total} (devices: {plan.ranks} x {self.step.device.type}, "
-            f"images at once on each: {at_once}, accumulated passes: {plan.passes}). "
-            f"BatchNorm sees {seen}. Seed {self.runner.seed}."
-        )
-
-    @contextmanager
-    def _deferring_signals(self) -> Iterator[None]:
-        """The first SIGTERM or Ctrl-C waits for the step and its checkpoint. A second does not."""
-
-        def note(number: int, frame: object) -> None:
-            if self._signal_seen and number == signal.SIGINT:
-                raise Stopped(number, "Stopped without saving.")
-            self._signal_seen = number
-
-        main = threading.current_thread() is threading.main_thread()
-        old = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
-        try:
-            yield
-        finally:
-            for number, handler in old.items():
-                signal.signal(number, handler)
-
-    def settle(self, keep: int = 0) -> dict[str, float] | None:
-        """Read the outcomes of all but the last `keep` steps, and return the latest losses."""
-        losses = None
-        while len(self._unread) > keep:
-            done, files, outcome = self._unread.pop(0)
-            losses = outcome.read()
-            if losses.pop("stop"):
-                self.stop_signal = self._signal_seen or signal.SIGTERM
-            self.faults_in_a_row = self.faults_in_a_row + 1 if losses.pop("skipped") else 0
-            if not self.faults_in_a_row:
-                continue
-            losses, files = None, [f for own in all_gather_object(files) for f in own]
-            fault = f"The loss or a gradient is not finite at iteration {done}, on these files:"
-            fault += f" {listing(files, 16)}."
-            # Float16 overflows as a matter of course while its loss scale settles.
-            patience, at_the_end = (3 * _PATIENCE,) * 2 if self.step.scales_loss else (_PATIENCE, 2)
-            if self.faults_in_a_row >= (
-                min(at_the_end, done) if done == self.max_iters else patience
-            ):
-                raise UserError(
-                    f"{fault} That makes {self.faults_in_a_row} in a row, so the run stops; none "
-                    "of them reached the weights. Check those files, or lower the learning rate."
-                )
-            warn(f"{fault} The step is skipped.")
-        return losses
-
-    def run_iter(self, data_batch: list[dict]) -> None:
-        runner, on_gpu = self.runner, self.step.device.type == "cuda"
-        runner.call_hook("before_train_iter", batch_idx=self._iter, data_batch=data_batch[0])
-        seed_everything(runner.seed, 2, self._iter, runner.rank, gpus=on_gpu)
-        files = [s.get("img_path", "?") for batch in data_batch for s in batch["data_samples"]]
-        outcome = self.step(data_batch, self.weights, lambda: self._signal_seen)
-        self._unread.append((self._iter + 1, files, outcome))
-        # A GPU's outcome is read a step late, so that its queue never runs dry.
-        losses = self.settle(keep=int(on_gpu and not self.validation_due(self._iter + 1)))
-        runner.call_hook(
-            "after_train_iter", batch_idx=self._iter, data_batch=data_batch[0], outputs=losses
-        )
-        self._iter += 1
-
-    def _run_until_validation(self, batches: Iterator[dict]) -> None:
-        self.runner.model.train()
-        with self._deferring_signals():
-            while self._iter < self.max_iters and not (self.stop_training or self.stop_signal):
-                self.run_iter(list(islice(batches, len(self.weights))))
-                self._decide_current_val_interval()
-                if self.validation_due(self._iter):
-                    break
-        # A signal during the last save needs no further step, if there is nobody to agree with.
-        if number := self.stop_signal or (self.runner.world_size == 1 and self._signal_seen):
-            raise Stopped(number, f"Stopped at iteration {self._iter}. Continue with --resume.")
+    def _take(self, batch: dict) -> None:
+        self.run_iter(batch)
 
     def run(self) -> nn.Module:
-        runner = self.runner
-        self.step = GuardedStep(runner.model, runner.optim_wrapper, runner.cfg.get("amp"))
-        if self.resumed:
-            self.step.load_state_dict(self.resumed)
-            self.faults_in_a_row = self.resumed["faults_in_a_row"]
-        runner.model.train()
-        plan = BatchPlan(
-            self.batch_size, runner.world_size, self.micro_batch_size or self._fitting_batch()
-        )
-        self.weights = plan.weights(runner.rank)
-        self._announce(plan)
-        runner.call_hook("before_train")
-        runner.call_hook("before_train_epoch")
-        keys = batch_keys(plan, runner.rank, runner.seed, range(self._iter, self.max_iters))
-        with closing(load(self.batches, keys, self.loader_cfg, self.step.device)) as batches:
-            while self._iter < self.max_iters and not self.stop_training:
-                self._run_until_validation(batches)
-                if self.validation_due(self._iter):
-                    runner.val_loop.run()
-        runner.call_hook("after_train_epoch")
-        runner.call_hook("after_train")
-        return unwrapped(runner.model)
+        self._get_ready()
+        self.runner.call_hook("before_train")
+        self.runner.call_hook("before_train_epoch")
+        self._train_until(self.max_iters)
+        self.runner.call_hook("after_train_epoch")
+        self.runner.call_hook("after_train")
+        return unwrapped(self.runner.model)
+
+
+@LOOPS.register_module()
+class GuardedEpochLoop(Guarded, EpochBasedTrainLoop):
+    """`EpochBasedTrainLoop`, with the guards and arguments of `Guarded`. It resumes mid-epoch."""
+
+    by_epoch = True
+
+    def __init__(
+        self,
+        runner: Any,
+        dataloader: dict,
+        batch_size: int | None = None,
+        micro_batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        loader = self._build_loader(runner, dataloader, batch_size, micro_batch_size)
+        EpochBasedTrainLoop.__init__(self, runner, loader, **options)
+        _check_counts(max_epochs=self.max_epochs)
+
+    def run_iter(self, idx: int, data_batch: dict) -> None:  # type: ignore[override]
+        self._train_on(idx, data_batch)
+
+    def _take(self, batch: dict) -> None:
+        self.run_iter(self._iter % len(self.dataloader), batch)
+
+    def run(self) -> nn.Module:
+        self._get_ready()
+        self.runner.call_hook("before_train")
+        while self._epoch < self.max_epochs and not self.stop_training:
+            self.runner.call_hook("before_train_epoch")
+            self._train_until(self.iteration_of(self._epoch + 1))
+        self.runner.call_hook("after_train")
+        return unwrapped(self.runner.model)

@@ -20,21 +20,35 @@ def count_pairs(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
 
 
 class Confusion:
-    """Exact pixel counts: rows are labels, and columns are predictions."""
+    """Exact pixel counts: rows are labels, and columns are predictions.
 
-    def __init__(self, classes: Sequence[str], counts: np.ndarray | None = None) -> None:
-        self.classes = list(classes)
+    Args:
+        left_out: a class that is not scored. Pixels predicted as it still count as errors.
+    """
+
+    def __init__(
+        self, classes: Sequence[str], counts: np.ndarray | None = None, left_out: int | None = None
+    ) -> None:
+        self.classes, self.left_out = list(classes), left_out
         self.counts = np.zeros((len(classes),) * 2, np.int64) if counts is None else counts
 
     def _shares(self, totals: np.ndarray) -> np.ndarray:
-        return 100 * self.counts.diagonal() / np.where(totals > 0, totals, np.nan)
+        is_scored = (totals > 0) & (np.arange(len(totals)) != self.left_out)
+        return 100 * self.counts.diagonal() / np.where(is_scored, totals, np.nan)
 
     def iou(self) -> np.ndarray:
         """In percent; NaN for a class in neither the labels nor the predictions."""
         return self._shares(self.counts.sum(0) + self.counts.sum(1) - self.counts.diagonal())
 
+    def dice(self) -> np.ndarray:
+        return 2 * self._shares(self.counts.sum(0) + self.counts.sum(1))
+
     def accuracy(self) -> np.ndarray:
+        """Also called recall."""
         return self._shares(self.counts.sum(1))
+
+    def precision(self) -> np.ndarray:
+        return self._shares(self.counts.sum(0))
 
     def metrics(self) -> dict[str, Any]:
         """The content of `metrics.json`. Needs at least one labelled pixel."""

@@ -2,12 +2,11 @@
 
 from mmseg_volo.weights.download import DownloadError, is_url
 from mmseg_volo.weights.finding import tensors_of
-from mmseg_volo.weights.fitting import adapt_for_fine_tuning, adapt_stem, check_fit, load_weights
+from mmseg_volo.weights.fitting import adapt_stem, check_fit, load_weights
 from mmseg_volo.weights.reading import read_checkpoint
 
 __all__ = [
     "DownloadError",
-    "adapt_for_fine_tuning",
     "adapt_stem",
     "check_fit",
     "is_url",

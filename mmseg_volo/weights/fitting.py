@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from mmengine.logging import print_log
@@ -55,15 +54,3 @@ def adapt_stem(tensors: dict[str, Tensor], name: str, bands: int) -> None:
         colours = torch.arange(bands) % 3
         tensors[name] = (rgb / colours.bincount()[:, None, None])[:, colours]
     print_log(f"{name} is adapted from 3 input channels to {bands}.", "current", logging.WARNING)
-
-
-def adapt_for_fine_tuning(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """The two allowed misfits: another number of classes, and another number of bands."""
-    for name, fresh in model.state_dict().items():
-        if ".conv_seg." in name and name in tensors and len(tensors[name]) != len(fresh):
-            change = f"{len(tensors[name])} classes became {len(fresh)}"
-            print_log(f"{name} starts afresh: {change}.", "current", logging.WARNING)
-            tensors[name] = fresh
-    backbone: Any = model.backbone
-    if hasattr(backbone, "stem_name"):
-        adapt_stem(tensors, f"backbone.{backbone.stem_name}", backbone.in_channels)

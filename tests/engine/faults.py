@@ -1,7 +1,10 @@
 """Hooks that make things go wrong, for configs to import."""
 
+import atexit
 import os
 import signal
+import time
+from pathlib import Path
 
 import torch
 from mmengine.hooks import Hook
@@ -50,3 +53,23 @@ class KillWhileSaving(Hook):
                 return real(*arguments, **options)
 
             setattr(os, self.call, deadly)
+
+
+@HOOKS.register_module()
+class SignalThenSaveSlowly(Hook):
+    """Each rank gets SIGTERM. Makes `marker` if rank 1 has left the loop while rank 0 saves."""
+
+    def __init__(self, iteration, marker):
+        self.iteration, self.marker = iteration, Path(marker)
+
+    def before_train_iter(self, runner, batch_idx, data_batch):
+        if runner.iter + 1 == self.iteration:
+            os.kill(os.getpid(), signal.SIGTERM)
+            if runner.rank:
+                atexit.register(self.marker.with_suffix(".exit").touch)
+
+    def before_save_checkpoint(self, runner, checkpoint):
+        if runner.iter + 1 == self.iteration:
+            time.sleep(3)
+            if self.marker.with_suffix(".exit").exists():
+                self.marker.touch()

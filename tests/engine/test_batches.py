@@ -1,10 +1,15 @@
+import shutil
 from itertools import chain
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
-from mmseg_volo.engine.batches import Batches, BatchPlan, batch_keys
+from mmseg_volo.engine.batches import BatchPlan, ShuffledStream
+from mmseg_volo.engine.loading import Draw, read_ahead
 
 
 @given(st.integers(1, 40), st.integers(1, 24), st.integers(1, 20))
@@ -12,22 +17,26 @@ def test_every_place_in_the_batch_is_taken_once_with_equal_weight(total, ranks, 
     plan = BatchPlan(total, ranks, most)
     shares = [share for rank in range(ranks) for share in plan.shares(rank)]
     assert sorted(chain(*shares)) == list(range(total))
-    assert len(shares) == ranks * plan.passes and max(map(len, shares)) <= most
-    assert sum(sum(plan.weights(rank)) for rank in range(ranks)) == pytest.approx(ranks)
+    assert max(map(len, shares)) <= most
+    assert plan.is_even == (len(shares) == ranks * plan.passes)
+    for rank in range(ranks):
+        places = plan.places(rank)
+        for part, weight in plan.parts(rank, len(places)):
+            assert weight == pytest.approx(
+                len(places[part]) * ranks / total * bool(plan.shares(rank))
+            )
 
 
-def test_a_late_batch_reads_no_earlier_sample_and_an_epoch_holds_each_once():
-    class Source:
-        reads = 0
+def test_any_epoch_of_the_stream_holds_each_sample_once():
+    stream = ShuffledStream(range(10), seed=7)
+    assert sorted(stream[10**10 + place] for place in range(10)) == list(range(10))
 
-        def __len__(self):
-            return 10
 
-        def __getitem__(self, index):
-            self.reads += 1
-            return dict(index=index)
-
-    batches = Batches(Source())
-    keys = batch_keys(BatchPlan(5, 1, 5), 0, 7, range(10**9, 10**9 + 2))
-    assert sorted(chain(*(batches[key]["index"] for key in keys))) == list(range(10))
-    assert batches.source.reads == 10
+@pytest.mark.parametrize(("free", "is_shared"), [(2**40, True), (2**20, False)])
+def test_batches_avoid_shared_memory_that_is_too_small(free, is_shared, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+    images = [dict(inputs=torch.full((3, 300, 300), number)) for number in range(3)]
+    loader = DataLoader(images, num_workers=1, collate_fn=list)
+    batches = list(read_ahead(loader, [[Draw(2), Draw(0)], [Draw(1)]]))
+    assert [[int(x["inputs"].max()) for x in batch] for batch in batches] == [[2, 0], [1]]
+    assert batches[0][0]["inputs"].is_shared() == is_shared

@@ -5,13 +5,12 @@ import json
 import os
 import shutil
 import signal
-from collections import defaultdict
 
 import pytest
 import torch
 
 import tests.engine.faults  # noqa: F401
-from mmseg_volo.evaluation.confusion import Confusion
+from mmseg_volo.evaluation.metric import ExactIoUMetric
 from mmseg_volo.work_dir import checkpoints_in, locked
 from tests.judging import distance
 from tests.running import ROOT, finish, metrics, refusal, run, same_weights, start, weights
@@ -112,7 +111,7 @@ def test_a_work_dir_takes_one_run_and_one_process(command, unbroken, tmp_path, c
 def test_scores_on_other_validation_labels_do_not_stay_best(command, unbroken, tmp_path):
     folder = shutil.copytree(unbroken, tmp_path / "run")
     history = json.loads((folder / "history.json").read_text())
-    history["best"]["mIoU"] = 100
+    history["leaders"]["mIoU"]["score"] = 100
     (folder / "history.json").write_text(json.dumps(history))
     options = ("val_dataloader.dataset.indices=2", "train_cfg.max_iters=13")
     assert run(*command(folder, *options, flags=["--resume"])) == 0
@@ -121,11 +120,7 @@ def test_scores_on_other_validation_labels_do_not_stay_best(command, unbroken, t
 
 def test_the_best_checkpoint_outlives_later_ones(command, tmp_path, monkeypatch):
     scores = iter([50, 70, 60, 10])
-    real = Confusion.metrics
-    by_counts = defaultdict(lambda: next(scores))
-    monkeypatch.setattr(
-        Confusion, "metrics", lambda self: real(self) | dict(mIoU=by_counts[self.counts.tobytes()])
-    )
+    monkeypatch.setattr(ExactIoUMetric, "_means", lambda *_: dict(mIoU=next(scores)))
     assert (
         run(
             *command(
@@ -143,6 +138,7 @@ def test_a_nan_reaches_neither_weights_nor_statistics(optimizer, command, tmp_pa
     options = (
         "train_cfg.max_iters=7",
         "train_cfg.val_interval=1",
+        "default_hooks.checkpoint.interval=1",
         "default_hooks.checkpoint.max_keep_ckpts=-1",
     )
     hook = dict(type="Poison", first=5, last=5)  # late enough for a GPU to be replaying
@@ -271,3 +267,35 @@ def test_tensorboard_gets_the_curves(command, tmp_path):
     finish(apart(command(tmp_path, "visualizer.vis_backends.0.type=TensorboardVisBackend")))
     events = EventAccumulator(str(next(tmp_path.glob("*/vis_data")))).Reload()
     assert {"loss", "mIoU"} <= set(events.Tags()["scalars"])
+
+
+@two_devices
+def test_on_sigterm_no_rank_leaves_before_the_checkpoint_is_whole(command, tmp_path):
+    """The launcher kills the other ranks soon after one has exited."""
+    hook = dict(type="SignalThenSaveSlowly", iteration=3, marker=str(tmp_path / "left_early"))
+    output = finish(on_two_ranks(command(tmp_path / "run", hook=hook)), 1)
+    assert "Stopped at iteration 3" in output
+    assert list(checkpoints_in(tmp_path / "run")) == [2, 3]
+    assert not (tmp_path / "left_early").exists()
+
+
+def test_train_and_test_replace_no_file_of_the_users(command, trained, tmp_path, capsys):
+    for name in "config.py", "history.json", "metrics.json", "report.html", "last_checkpoint":
+        (folder := tmp_path / name.replace(".", "_")).mkdir()
+        (folder / name).write_text('{"mine": 1}')
+        assert name in refusal(capsys, *command(folder))
+        if name in ("metrics.json", "report.html"):
+            words = ("test", trained / "config.py", trained, "--work-dir", folder)
+            assert name in refusal(capsys, *words)
+        assert (folder / name).read_text() == '{"mine": 1}'
+
+
+@pytest.mark.parametrize("lost", [["history.json"], ["history.json", "metrics.json"]], ids=len)
+def test_a_resume_without_the_history_deletes_no_checkpoint(lost, command, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    before = set(checkpoints_in(folder))
+    for name in lost:
+        (folder / name).unlink()
+    options = ("train_cfg.max_iters=16", "default_hooks.checkpoint.max_keep_ckpts=1")
+    assert run(*command(folder, *options, flags=["--resume"])) == 0
+    assert set(checkpoints_in(folder)) == before | {16}

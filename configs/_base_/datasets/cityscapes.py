@@ -37,3 +37,5 @@ val_dataloader = dict(
     ),
 )
 test_dataloader = val_dataloader
+val_evaluator = dict(type="ExactIoUMetric")
+test_evaluator = val_evaluator

@@ -1,0 +1,33 @@
+"""Starting from a checkpoint that was trained on other classes or other bands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mmseg_volo.engine.progress import warn
+from mmseg_volo.weights import adapt_stem
+
+
+def adapt_for_fine_tuning(model: Any, checkpoint: dict, classes: Sequence[str]) -> None:
+    """Fit the checkpoint's `state_dict` to the model in the two allowed ways.
+
+    A classifier keeps the rows of classes that keep their names, and the stem takes other bands.
+    """
+    tensors, meta = checkpoint["state_dict"], checkpoint.get("meta")
+    data = meta.get("dataset_meta") if isinstance(meta, dict) else None
+    old = list((data or {}).get("classes") or [])
+    for name, fresh in model.state_dict().items():
+        if ".conv_seg." not in name or name not in tensors:
+            continue
+        trained = tensors[name]
+        if len(trained) == len(fresh) and old in ([], list(classes)):
+            continue
+        is_by_class = (len(trained), len(fresh)) == (len(old), len(classes))
+        shared = [
+            c for c in classes if c in old and is_by_class and trained[0].shape == fresh[0].shape
+        ]
+        tensors[name] = fresh.clone()
+        for label in shared:
+            tensors[name][classes.index(label)] = trained[old.index(label)]
+        warn(f"{name} starts afresh for {len(classes) - len(shared)} of {len(classes)} classes.")
+    if stem := getattr(model.backbone, "stem_name", None):
+        adapt_stem(tensors, f"backbone.{stem}", model.backbone.in_channels)

@@ -1,0 +1,1 @@
+"""From a name and flags to the config that runs."""

@@ -1,0 +1,159 @@
+"""Pointing a config at data, and fitting its model to them."""
+
+import math
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+from mmseg.registry import DATASETS
+
+from mmseg_volo.data.datasets import SegFolders, scheme_of
+from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme
+from mmseg_volo.errors import UserError, listing
+from mmseg_volo.files import read_json
+from mmseg_volo.recipes.draft import ABSENT, SPLITS, Draft, dataset_keys, entries, head_keys
+
+DATA = "the data"
+DATA_ROOT = "--data-root"
+# These describe another data set's files.
+_LAYOUT_KEYS = ("ann_file", "img_suffix", "seg_map_suffix", "reduce_zero_label", "metainfo")
+_TEST_SPLITS = {"ADE20KFolders": "images/testing", "CityscapesFolders": "leftImg8bit/test"}
+
+
+def _is_of_a_library(dataset_type: object) -> bool:
+    kind = DATASETS.get(dataset_type) if isinstance(dataset_type, str) else dataset_type
+    return getattr(kind, "__module__", "").startswith(("mmseg.", "mmseg_volo."))
+
+
+def _use_prepared_layout(draft: Draft, key: str, split: str, root: Path) -> None:
+    """Turn another data set's config into that of the prepared data in `root`."""
+    draft.set(f"{key}.type", "SegFolders", DATA_ROOT)
+    prefixes = draft.get(f"{key}.data_prefix") or {}
+    if prefixes and all(prefix and (root / prefix).is_dir() for prefix in prefixes.values()):
+        return
+    folder = "val" if split == "test" and not (root / "images/test").is_dir() else split
+    prefixes = dict(img_path=f"images/{folder}", seg_map_path=f"labels/{folder}")
+    draft.set(f"{key}.data_prefix", prefixes, DATA_ROOT)
+    for name in _LAYOUT_KEYS:
+        draft.set(f"{key}.{name}", ABSENT, DATA_ROOT)
+    for step in entries(draft.cfg, f"{key}.pipeline"):
+        draft.set(f"{step}.reduce_zero_label", ABSENT, DATA_ROOT)
+
+
+def move_data(draft: Draft, root: Path) -> None:
+    """`--data-root`."""
+    for split in SPLITS:
+        keys = dataset_keys(draft.cfg, split)
+        roots = sorted({str(draft.get(f"{key}.data_root")) for key in keys})
+        if len(roots) > 1:
+            raise UserError(
+                f"--data-root cannot move {split}_dataloader, which joins data from "
+                f"{listing(roots)}. Set each data_root with --cfg-options."
+            )
+        for key in keys:
+            dataset = draft.get(key)
+            for prefix in filter(None, (dataset.get("data_prefix") or {}).values()):
+                if Path(prefix).is_absolute():
+                    raise UserError(
+                        f"--data-root cannot move {key}, whose data_prefix {prefix} is absolute. "
+                        "Write it relative to data_root."
+                    )
+            dataset.data_root = str(root)
+            is_prepared = dataset.type == "DemoShapes" or (root / DESCRIPTION).is_file()
+            if is_prepared and dataset.type != "SegFolders" and _is_of_a_library(dataset.type):
+                _use_prepared_layout(draft, key, split, root)
+
+
+def use_test_split(draft: Draft) -> None:
+    """`--split test`."""
+    for key in dataset_keys(draft.cfg, "test"):
+        if not (folder := _TEST_SPLITS.get(draft.get(f"{key}.type"))):
+            raise UserError(
+                "--split test is for ADE20K and Cityscapes. `predict` takes any folder."
+            )
+        draft.set(f"{key}.data_prefix", dict(img_path=folder), "--split")
+
+
+def _fit_scaling(draft: Draft, scheme: Scheme) -> None:
+    images, mean = scheme.image_format, draft.get("model.data_preprocessor.mean") or ()
+    if images.is_photo:
+        return  # the config's own scaling suits its pretrained weights
+    if len(mean) == images.bands and not (len(mean) == 3 and all(100 < m < 130 for m in mean)):
+        return  # not one of the usual means of 8-bit photos, so it was written for these images
+    draft.set("model.backbone.in_channels", images.bands, DATA)
+    draft.set("model.data_preprocessor.mean", list(images.mean), DATA)
+    draft.set("model.data_preprocessor.std", list(images.std), DATA)
+
+
+def _balance_classes(draft: Draft, root: Path, classes: int) -> None:
+    """Weigh rare classes up to eight times a dominant one, by the rule of ENet (Paszke et al.)."""
+    counts = (root / DESCRIPTION).is_file() and read_json(root / DESCRIPTION).get("train_pixels")
+    if not counts or len(counts) != classes:
+        return
+    weights = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
+    for key in entries(draft.cfg, "model.decode_head.loss_decode"):
+        loss = draft.get(key)
+        is_softmax = loss.type == "CrossEntropyLoss" and not loss.get("use_sigmoid")
+        if is_softmax and loss.get("class_weight") is None:
+            draft.set(f"{key}.class_weight", weights, DATA)
+
+
+def fit_model(draft: Draft, trained_on: Scheme | None) -> None:
+    """Give the model the classes and the scaling of its checkpoint, or else of our data set."""
+    dataset = draft.get(next(iter(dataset_keys(draft.cfg)), "")) or {}
+    kind: Any = DATASETS.get(dataset["type"]) if isinstance(dataset.get("type"), str) else None
+    is_ours = kind is not None and issubclass(kind, SegFolders)
+    describes_classes = is_ours and (dataset.get("metainfo") or not kind.PUBLIC)
+    if not (trained_on or describes_classes):
+        return
+    scheme = trained_on or scheme_of(dataset)
+    draft.undo(DATA)
+    for head in head_keys(draft.cfg):
+        if draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT):
+            draft.set(f"{head}.out_channels", len(scheme.classes), DATA)
+        draft.set(f"{head}.num_classes", len(scheme.classes), DATA)
+    _fit_scaling(draft, scheme)
+    if draft.get("balance_classes") and not trained_on:
+        _balance_classes(draft, Path(dataset["data_root"]), len(scheme.classes))
+
+
+def fit_padding(draft: Draft) -> None:
+    """Crops of small images are padded: to a size that holds a whole one, with ignored labels."""
+    filler, ignored = "model.data_preprocessor.seg_pad_val", "model.decode_head.ignore_index"
+    if draft.get(ignored, IGNORED) != IGNORED == draft.get(filler, IGNORED):
+        draft.set(filler, draft.get(ignored), ignored)
+    key = "model.data_preprocessor.size"
+    for dataset in dataset_keys(draft.cfg, "train", wrappers=True):
+        for step in draft.get(f"{dataset}.pipeline") or []:
+            if "crop_size" in step and draft.get(key):
+                size = np.maximum(np.broadcast_to(draft.get(key), 2), step["crop_size"])
+                if not np.array_equal(size, draft.get(key)):
+                    draft.set(key, tuple(size.tolist()), "the crop")
+
+
+def without_pretrained_backbone(model: dict) -> dict:
+    """The changes to a model's config after which building it fetches no weights."""
+    backbone, changes = model.get("backbone") or {}, {}
+    if model.get("pretrained"):
+        changes["pretrained"] = ABSENT
+    if backbone.get("type") == "TIMMBackbone":  # its default is True
+        changes["backbone"] = dict(pretrained=False, checkpoint_path=ABSENT)
+    else:
+        changes["backbone"] = dict(pretrained=ABSENT)
+    for owner, own in (model, changes), (backbone, changes["backbone"]):
+        steps = owner.get("init_cfg") or []
+        steps = steps if isinstance(steps, list) else [steps]
+        kept = [step for step in steps if "checkpoint" not in step]
+        if kept != steps:
+            own["init_cfg"] = kept or ABSENT
+    return changes
+
+
+def without_downloads(model: Mapping[str, Any]) -> Any:
+    """A copy of a model's config, for weights that a checkpoint is about to replace."""
+    draft = Draft(Config(dict(model=deepcopy(model))))
+    draft.merge("model", without_pretrained_backbone(draft.cfg.model), "the checkpoint")
+    return draft.cfg.model
