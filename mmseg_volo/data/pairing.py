@@ -105,6 +105,13 @@ def pair_up(
     )
 
 
+def could_be_mask_of(image: Path, mask: Path) -> bool:
+    """Whether two names that pair loosely differ in role only, unlike `day_1` and `night_1`."""
+    up_to_last_digit = re.sub(r"(?<=\d)\D+$", "", image.stem)
+    same_start = mask.stem.casefold().startswith(up_to_last_digit.casefold())
+    return same_start or bool(_MASK_WORD.search(mask.stem))
+
+
 def _is_named_as_mask(path: Path) -> bool:
     parts = (*path.parent.parts, path.stem)
     return bool(_MASK_ENDING.search(path.stem)) or any(map(_MASK_WORD.fullmatch, parts))

@@ -2,15 +2,20 @@
 
 import colorsys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
+import cv2
 import numpy as np
 
+from mmseg_volo.data.decoding import Decoded
 from mmseg_volo.data.masks import BLACK, Colour
 from mmseg_volo.data.sources import IGNORED
+from mmseg_volo.errors import UserError
 
 VOC_BORDER = (224, 224, 192)
-UNCLEAR = -1
+_UNCLEAR = -1
 
 
 def default_palette(count: int) -> list[Colour]:
@@ -35,22 +40,15 @@ def _by_class_colours(entries: list[Colour], colour_of: dict[int, Colour]) -> li
         elif len(owners) == 1 and (owners[0] not in numbers or colour != BLACK):
             numbers.append(owners[0])
         else:  # several classes have this colour, or it is the black that palettes are padded with
-            numbers.append(UNCLEAR)
+            numbers.append(_UNCLEAR)
     return numbers
 
 
 @lru_cache(256)
-def renumbering(
+def _renumbering(
     palette: bytes, values: tuple[int, ...], colours: tuple[Colour, ...], ignored: tuple[int, ...]
 ) -> np.ndarray | None:
-    """The label number that each of 256 indices stands for, or None if it is the index itself.
-
-    Args:
-        palette: the entries that a file lists, three bytes each.
-        values: each class's number in label files.
-        colours: each class's colour.
-        ignored: the other numbers that label files may hold.
-    """
+    """The label number that each of 256 indices stands for, or None if it is the index itself."""
     entries: list[Colour] = list(zip(palette[::3], palette[1::3], palette[2::3]))
     shown = set(entries) - {BLACK}
     colour_of = dict(zip(values, colours))
@@ -72,3 +70,31 @@ def renumbering(
         return None  # colours of the file's own, which say nothing of our classes
     table = np.array([*numbers, *range(len(numbers), 256)], np.int16)
     return None if (table == np.arange(256)).all() else table
+
+
+def original_numbers(
+    decoded: Decoded,
+    path: Path,
+    values: tuple[int, ...],
+    colours: tuple[Colour, ...],
+    ignored: tuple[int, ...],
+) -> Decoded:
+    """A mask as it was numbered before any program rearranged its palette.
+
+    Args:
+        values: the classes' numbers in such masks.
+        colours: the colour of each.
+        ignored: the other numbers that such masks may hold.
+    """
+    if decoded.palette is None or decoded.palette_entries > 256:
+        return decoded
+    palette = decoded.palette[: decoded.palette_entries, :3].tobytes()
+    if (table := _renumbering(palette, values, colours, ignored)) is None:
+        return decoded
+    numbers = cv2.LUT(decoded.pixels[..., 0].astype(np.uint8), table)
+    if numbers.min() == _UNCLEAR:
+        raise UserError(
+            f"{path} holds the value {decoded.pixels.flat[numbers.argmin()]}, whose colour in the "
+            "file's palette is not that of one class. Save the class numbers without a palette."
+        )
+    return replace(decoded, pixels=numbers.astype(np.uint8)[..., None], palette=None, white=None)

@@ -16,8 +16,8 @@ from PIL.PngImagePlugin import PngInfo
 
 from mmseg_volo.data.decoding import Decoded, decode
 from mmseg_volo.data.images import ImageFormat
-from mmseg_volo.data.masks import USE_PREPARE, Colour, numbers_in
-from mmseg_volo.data.palettes import UNCLEAR, default_palette, ignored_colour, renumbering
+from mmseg_volo.data.masks import USE_PREPARE, Colour, numbers_in, read_mask
+from mmseg_volo.data.palettes import default_palette, ignored_colour, original_numbers
 from mmseg_volo.data.sources import IGNORED, Sources
 from mmseg_volo.errors import UserError, listing
 from mmseg_volo.files import read_json, replacing
@@ -133,19 +133,22 @@ class Scheme:
 
     def numbers_in(self, decoded: Decoded, path: Path) -> np.ndarray:
         """(H, W) uint8: a label file's numbers, as they were before any change to its palette."""
-        numbers = numbers_in(decoded, path)
-        if decoded.palette is None:
-            return numbers
-        palette = decoded.palette[: min(decoded.palette_entries, 256), :3].tobytes()
-        table = renumbering(palette, self.values, self.palette, self.ignored)
-        if table is None:
-            return numbers
-        if len(unclear := np.flatnonzero((table == UNCLEAR) & (count_values(numbers) > 0))):
+        decoded = original_numbers(decoded, path, self.values, self.palette, self.ignored)
+        return numbers_in(decoded, path)
+
+    def source_labels(self, decoded: Decoded, path: Path) -> np.ndarray:
+        """(H, W) uint8 classes, from a mask like those that the data set was prepared from."""
+        assert self.sources
+        if self.sources.turned:
             raise UserError(
-                f"{path} holds the value {unclear[0]}, whose colour in the file's palette is not "
-                "that of one class. Save the class numbers without a palette."
+                f"{path} may be drawn on a photo that its EXIF tag turns, as the data set's masks "
+                "were. Score against the labels that `prepare` wrote."
             )
-        return cv2.LUT(numbers, table.astype(np.uint8))
+        colour_of = {v: c for own, c in zip(self.sources.values, self.palette) for v in own}
+        if colour_of.keys() <= set(range(256)):
+            values, colours = zip(*colour_of.items())
+            decoded = original_numbers(decoded, path, values, colours, self.sources.ignored)
+        return self.sources.labels_of(read_mask(path, decoded), path)
 
     def read_labels(self, path: Path) -> np.ndarray:
         """(H, W) uint8 classes."""

@@ -6,9 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mmseg_volo.data.decoding import Decoded, decode
-from mmseg_volo.data.masks import read_mask
-from mmseg_volo.data.pairing import check_same_size, images_in, label_files, pair_up
+from mmseg_volo.data.decoding import decode
+from mmseg_volo.data.pairing import (
+    check_same_size,
+    could_be_mask_of,
+    images_in,
+    label_files,
+    pair_up,
+)
 from mmseg_volo.data.scheme import IGNORED, Scheme
 from mmseg_volo.errors import UserError, listing
 from mmseg_volo.evaluation.confusion import Confusion, count_pairs
@@ -36,7 +41,9 @@ def _pairs(predictions: Path, labels: Path) -> list[tuple[Path, Path]]:
     files = label_files(labels), images_in(predictions), (labels, predictions)
     pairing = pair_up(*files)
     if not pairing.pairs:  # each side may have its own start or ending, as in `prepare`
-        pairing = pair_up(*files, loosely=True)
+        loose = pair_up(*files, loosely=True)
+        if all(could_be_mask_of(path, label_path) for label_path, path in loose.pairs):
+            pairing = loose
     if pairing.lone_images:
         missing = [
             f"{path} has no prediction of its name in {predictions}."
@@ -44,16 +51,6 @@ def _pairs(predictions: Path, labels: Path) -> list[tuple[Path, Path]]:
         ]
         raise UserError(listing(missing, 5, "\n"))
     return pairing.pairs
-
-
-def _source_labels(decoded: Decoded, path: Path, scheme: Scheme) -> np.ndarray:
-    assert scheme.sources
-    if scheme.sources.turned:
-        raise UserError(
-            f"{path} may be drawn on a photo that its EXIF tag turns, as the data set's masks "
-            "were. Score against the labels that `prepare` wrote."
-        )
-    return scheme.sources.labels_of(read_mask(path, decoded), path)
 
 
 def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dict[str, _Tally]:
@@ -67,16 +64,17 @@ def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dic
             if form == PREPARED:
                 truth, rows = own.numbers_in(decoded, label_path), list(own.values)
             else:
-                truth, rows = _source_labels(decoded, label_path, scheme), [*range(len(own.values))]
+                truth, rows = scheme.source_labels(decoded, label_path), [*range(len(own.values))]
             check_same_size(label_path, truth.shape, path, predicted.shape)
             counts = count_pairs(truth, predicted)
             if form == PREPARED:
                 own.check_values(label_path, counts.sum(1), own.ignored)
             scheme.check_values(path, counts.sum(0), scheme.ignored)
-            scheme.check_values(path, counts[rows].sum(0), ())  # "ignore" is no answer to a label
+            labelled = counts[rows]
+            scheme.check_values(path, labelled.sum(0), ())  # "ignore" is no answer to a label
         except UserError as fault:
             return _Tally(faults=(str(fault),))
-        return _Tally(counts[rows][:, list(scheme.values)], counts[IGNORED].sum())
+        return _Tally(labelled[:, list(scheme.values)], counts[IGNORED].sum())
 
     first = tally(forms[0])
     numbered_alike = scheme.sources and scheme.sources.values == tuple(zip(scheme.values))
@@ -108,7 +106,7 @@ def _form_of(pairs: list[tuple[Path, Path]], scheme: Scheme, root: Path | None) 
         if path.stem in twins:
             twin = scheme.read_labels(twins[path.stem])
             as_prepared = np.array_equal(twin, scheme.read_labels(label_path))
-            as_source = np.array_equal(twin, _source_labels(decode(label_path), label_path, scheme))
+            as_source = np.array_equal(twin, scheme.source_labels(decode(label_path), label_path))
             if as_prepared != as_source:
                 return PREPARED if as_prepared else SOURCE
     if all(label_path.stem != path.stem for label_path, path in pairs):

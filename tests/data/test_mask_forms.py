@@ -87,6 +87,8 @@ SMALL, PAINTED = [0, 1, 2], COLOURS[:3].tolist()
 FORMS = {
     "grey png": Form("png", pillow, SMALL, 255),
     "grey gif": Form("gif", pillow, [0, 2, 5], 255),
+    "binary gif": Form("gif", pillow, [0, 255]),
+    "1-bit png of 0 and 255": Form("png", pillow, [0, 1], dtype="bool", listed=[0, 255]),
     "grey webp": Form("webp", pillow, SMALL, 255),
     "grey levels": Form("bmp", pillow, [0, 127, 255]),
     "grey jpeg": Form("jpg", pillow, [0, 127, 255]),
@@ -197,6 +199,20 @@ def test_a_palette_of_other_colours_leaves_the_indices_alone(palette, tmp_path):
     image.save(tmp_path / "a.png")
     scheme = Scheme.from_meta(dict(classes=["a", "b"]))
     assert np.array_equal(scheme.read_labels(tmp_path / "a.png"), labels)
+
+
+def test_score_reads_source_masks_with_a_new_palette_but_not_of_other_scenes(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    write_source(FORMS["grey png"], np.random.default_rng(0), "")
+    output_of("prepare", "images", "masks", "--out", "d", "--classes", "classes.csv")
+    for folder, name in ("gif", "{}.gif"), ("other", "night_{}.png"):
+        Path(folder).mkdir()
+        for path in Path("masks").iterdir():
+            Image.open(path).save(Path(folder, name.format(path.stem)))
+    assert miou("perfect", "gif", "--dataset", "d") == 100
+    assert "no prediction" in refusal(capsys, "score", "perfect", "other", "--dataset", "d")
 
 
 def test_score_asks_when_labels_fit_both_forms(tmp_path, monkeypatch, capsys):
