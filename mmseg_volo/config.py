@@ -6,6 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from mmseg_volo import registration  # noqa: F401
 from mmseg_volo.data.scheme import Scheme
 from mmseg_volo.errors import blaming_config
 from mmseg_volo.recipes import fitting, protocol, schedule

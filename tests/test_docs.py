@@ -63,3 +63,15 @@ def test_the_quickstart_from_scratch_trains_resumes_and_tests(shapes, tmp_path):
     assert run("train", tmp_path / "config.py", "--resume", "--iters", 3) == 0
     assert run("test", tmp_path / "config.py", tmp_path) == 0
     assert metrics(tmp_path / "test")["mIoU"] == pytest.approx(metrics(tmp_path)["mIoU"], abs=0.01)
+
+
+@pytest.mark.parametrize("place", [0, 2, 3], ids=["epochs", "head", "data set"])
+def test_config_examples(place, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(shapes, "mine", ignore=shutil.ignore_patterns("*.json"))
+    (tmp_path / "linear_head.py").write_text(examples("configs.md")[1])
+    (tmp_path / "own.py").write_text(examples("configs.md")[place])
+    flags = ["--iters", 2] * (place > 0) + ["--data-root", shapes] * (place < 3)
+    assert run("train", "own.py", "--work-dir", "run", *flags) == 0
+    assert metrics(tmp_path / "run")["aAcc"] > 0

@@ -112,7 +112,7 @@ def test_five_bands_from_files_to_onnx(trained, tmp_path, monkeypatch):
     )
     assert metrics(tmp_path / "run")["mIoU"] > 80
     photos = load_config("run/config.py", trained_on=Trained.read("demo", trained).scheme()).model
-    assert (photos.backbone.in_channels, photos.data_preprocessor.mean[0]) == (3, 123.675)
+    assert (photos.backbone.get("in_channels", 3), photos.data_preprocessor.mean[0]) == (3, 123.675)
     shutil.rmtree("data")  # the checkpoint knows the scaling
     mask = Predictor("demo", "run")("images/7.tif")
     assert (mask == labels).mean() > 0.93

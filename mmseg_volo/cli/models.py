@@ -46,7 +46,8 @@ def check(args: Namespace) -> None:
     init_default_scope(cfg.get("default_scope", "mmseg"))
     ignored = {value_at(cfg, "model.decode_head.ignore_index", IGNORED)}
     faults: list[str] = []
-    columns, seen = {}, []
+    columns: dict[str, np.ndarray] = {}
+    seen = []
     for split in SPLITS:
         pixels, images = np.zeros(256), 0
         for dataset in (value_at(cfg, key) for key in dataset_keys(cfg, split)):

@@ -160,8 +160,9 @@ def guarded(wrapper: Any) -> GuardedOptimWrapper:
             f"optim_wrapper is a {kind.__name__}, but must be an OptimWrapper, an AmpOptimWrapper "
             "under `mmseg-volo train`, or a subclass of OptimWrapper."
         )
-    if kind is OptimWrapper:
-        wrapper.__class__ = GuardedOptimWrapper
-    elif not isinstance(wrapper, GuardedOptimWrapper):
-        wrapper.__class__ = type(kind.__name__, (kind, GuardedOptimWrapper), {})
+    if not isinstance(wrapper, GuardedOptimWrapper):
+        bases = (GuardedOptimWrapper,) if kind is OptimWrapper else (kind, GuardedOptimWrapper)
+        wrapper.__class__ = type(kind.__name__, bases, {})
+        # Under the stock Runner, schedulers have already wrapped the unguarded `step`.
+        vars(wrapper).pop("step", None)
     return wrapper

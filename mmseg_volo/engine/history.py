@@ -44,7 +44,8 @@ class History:
     def best_score(self, key: str) -> float | None:
         if key in self.leaders:
             return self.leaders[key]["score"]
-        return self.best and self.best.get("summary", self.best).get(key)
+        best = self.best or {}
+        return best.get("summary", best).get(key)
 
     def protected(self) -> set[int]:
         bests = [*self.leaders.values(), *filter(None, [self.best])]

@@ -22,6 +22,7 @@ from mmseg_volo.data.building import check_labels
 from mmseg_volo.devices import avoid_waiting_for_gpu, pick_device
 from mmseg_volo.engine.adoption import adopt
 from mmseg_volo.engine.fine_tuning import adapt_for_fine_tuning
+from mmseg_volo.engine.guard import guarded
 from mmseg_volo.engine.progress import quieten, say
 from mmseg_volo.engine.resume import check_resumable, newest_whole, resume_from
 from mmseg_volo.engine.step import unwrapped
@@ -116,7 +117,7 @@ class SegRunner(Runner):
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
         with blaming_config("optim_wrapper"):
-            return super().build_optim_wrapper(optim_wrapper)
+            return guarded(super().build_optim_wrapper(optim_wrapper))
 
     def build_param_scheduler(self, scheduler: Any) -> Any:
         with blaming_config("param_scheduler"):

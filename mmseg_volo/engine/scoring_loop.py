@@ -66,6 +66,7 @@ class ScoringLoop(BaseLoop):
         self.scheme = Scheme.from_meta(meta)
         self.fp16, self.out, self.show_dir, self.show = fp16, out, show_dir, show
         self.names: dict[str, str] = {}
+        self._losses: dict = {}
         if out or show_dir:
             self._name_outputs()
 
@@ -151,7 +152,7 @@ class ScoringLoop(BaseLoop):
         runner.call_hook(f"before_{self.mode}_epoch")
         for buffer in runner.model.eval().buffers():
             broadcast(buffer)  # without SyncBN each rank has its own; the checkpoint has rank 0's
-        self._losses: dict = {}
+        self._losses = {}
         draws = ([*map(Draw, numbers)] for numbers in loader.batch_sampler)
         with closing(read_ahead(loader, draws)) as batches:
             shown = progress(batches, "scoring", len(loader), show=not runner.rank)

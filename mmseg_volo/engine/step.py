@@ -9,6 +9,7 @@ from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 
 from mmseg_volo.engine.guard import GuardedOptimWrapper
+from mmseg_volo.engine.signals import StopSignal
 from mmseg_volo.errors import UserError
 
 _CPU_PIXELS_PER_PASS = 2**20
@@ -61,8 +62,10 @@ class TrainStep:
             return value.detach().to(self.device, torch.float32).reshape(())
         return torch.full((), float(value), device=self.device)
 
-    def __call__(self, batch: dict, parts: Sequence[tuple[slice, float]], stop: int) -> Outcome:
-        """`stop` is this rank's wish to end the run; the outcome says whether any has one."""
+    def __call__(
+        self, batch: dict, parts: Sequence[tuple[slice, float]], signal: StopSignal
+    ) -> Outcome:
+        """The outcome's `stop` says whether any rank has had a signal."""
         # Below zero if gradients are only accumulated, so that there is no step to skip.
         self.wrapper.findings = dict(skipped=self._on_device(-1))
         totals: dict[str, Tensor] = {}
@@ -70,7 +73,9 @@ class TrainStep:
             own = batch if len(parts) == 1 else {key: x[part] for key, x in batch.items()}
             for name, value in self._pass(own, weight, index == len(parts) - 1).items():
                 totals[name] = totals[name] + value if name in totals else value
-        stop = 0 if self.wrapper.is_accumulating else stop  # a checkpoint holds no gradients
+        stop = (
+            0 if self.wrapper.is_accumulating else signal.number
+        )  # a checkpoint holds no gradients
         totals |= self.wrapper.findings | dict(stop=self._on_device(stop))
         shared = torch.stack(list(totals.values()))
         all_reduce(shared)

@@ -1,5 +1,6 @@
 """The training loops: the recipe's batch on any hardware, guards, and a clean stop."""
 
+import math
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -61,7 +62,7 @@ class Guarded(BaseLoop):
             batch_size = per_rank * runner.world_size
             micro_batch_size = micro_batch_size or per_rank
         _check_counts(batch_size=batch_size, micro_batch_size=micro_batch_size or 1)
-        self.batch_size: Any = batch_size
+        self.batch_size: int = batch_size or 0
         self.micro_batch_size = micro_batch_size
         self.seed = all_gather_object(runner.seed)[0]  # `diff_rank_seed` must not split the order
         self.resumed: dict = {}
@@ -74,7 +75,7 @@ class Guarded(BaseLoop):
         ignore_index = getattr(head, "ignore_index", 255)
         dataset = build_dataset(cfg["dataset"], ignored_labels(runner), ignore_index)
         settings = loader_settings(cfg) | dict(dataset=dataset)
-        settings["batch_size"] = -(-self.batch_size // runner.world_size)
+        settings["batch_size"] = math.ceil(self.batch_size / runner.world_size)
         has_own_order = any(map(cfg.get, ("sampler", "batch_sampler", "num_batch_per_epoch")))
         if not (has_own_order or self.by_epoch):
             settings["sampler"] = ShuffledStream(dataset, self.seed)
@@ -202,7 +203,7 @@ class Guarded(BaseLoop):
         seed_everything(self.seed, 2, self._iter, runner.rank, gpus=on_gpu)
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
         files = [sample.get("img_path", "?") for sample in samples_in(batch)]
-        outcome = self.step(batch, self.plan.parts(runner.rank, len(files)), self._signal.number)
+        outcome = self.step(batch, self.plan.parts(runner.rank, len(files)), self._signal)
         self._unread.append((self._iter + 1, files, outcome))
         # A GPU's outcome is read a step late, so that its queue never runs dry.
         losses = self.settle(keep=int(on_gpu and not self.validation_due(self._iter + 1)))

@@ -1,5 +1,6 @@
 """The confusion matrix as an MMEngine metric, over any number of ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -156,7 +157,7 @@ class ExactIoUMetric(BaseMetric):
         """The content of `metrics.json`, given what all of the evaluator's metrics last found."""
         assert self.confusion
         numbers = {
-            k: float(v) for k, v in metrics.items() if isinstance(v, Real) and np.isfinite(v)
+            k: float(v) for k, v in metrics.items() if isinstance(v, Real) and math.isfinite(v)
         }
         return self.confusion.metrics() | numbers | self.scores
 

@@ -10,6 +10,7 @@ import numpy as np
 from mmengine.config import Config
 from mmseg.registry import DATASETS
 
+from mmseg_volo.config_text import PIPELINES
 from mmseg_volo.data.datasets import SegFolders, scheme_of
 from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme
 from mmseg_volo.errors import UserError, listing
@@ -39,8 +40,9 @@ def _use_prepared_layout(draft: Draft, key: str, split: str, root: Path) -> None
     draft.set(f"{key}.data_prefix", prefixes, DATA_ROOT)
     for name in _LAYOUT_KEYS:
         draft.set(f"{key}.{name}", ABSENT, DATA_ROOT)
-    for step in entries(draft.cfg, f"{key}.pipeline"):
-        draft.set(f"{step}.reduce_zero_label", ABSENT, DATA_ROOT)
+    for pipeline in f"{key}.pipeline", *PIPELINES:
+        for step in entries(draft.cfg, pipeline):
+            draft.set(f"{step}.reduce_zero_label", ABSENT, DATA_ROOT)
 
 
 def move_data(draft: Draft, root: Path) -> None:

@@ -10,7 +10,7 @@ from mmseg_volo.catalogue import config_path
 from mmseg_volo.config_text import PIPELINES, PlainConfig
 from mmseg_volo.data.images import ImageFormat
 from mmseg_volo.errors import UserError
-from mmseg_volo.recipes.draft import Draft, dataset_keys
+from mmseg_volo.recipes.draft import Draft, dataset_keys, value_at
 from mmseg_volo.recipes.fitting import DATA
 
 # MMSegmentation 0.x's keys, which MMEngine would pass over.
@@ -51,6 +51,16 @@ def _follow_redefined_pipelines(draft: Draft, path: Path) -> None:
                 draft.set(key, draft.get(name), f"the config's {name}")
 
 
+def _check_no_old_keys(cfg: Config, path: Path) -> None:
+    for old, new in _RENAMED.items():
+        if not cfg.get(old) or cfg[old] == value_at(cfg, "randomness.seed"):
+            continue
+        # A few of MMSegmentation's own configs have leftovers, which their results never heeded.
+        stock = [file for file in (str(path), *_ancestors(str(path))) if ".mim" in Path(file).parts]
+        if cfg[old] not in (Config.fromfile(file).get(old) for file in stock):
+            raise UserError(f"{path} sets {old}, which only MMSegmentation 0.x reads. Use {new}.")
+
+
 def _migrate_version_1(cfg: Config) -> None:
     """Its runs' `config.py` marked what was fitted to the data with two keys of their own."""
     photos, fitted = ImageFormat(), []
@@ -86,11 +96,9 @@ def read_config(source: str | Path) -> Draft:
     cfg = Config.fromfile(path)
     if "model" not in cfg:
         raise UserError(f"{source} is no config: it defines no `model`.")
-    for old, new in _RENAMED.items():
-        if cfg.get(old) and cfg.get(old) != (cfg.get("randomness") or {}).get("seed"):
-            raise UserError(f"{source} sets {old}, which only MMSegmentation 0.x reads. Use {new}.")
     is_a_runs = "launcher" in cfg
     draft = as_draft(cfg, str(path))
     if not is_a_runs:
+        _check_no_old_keys(cfg, path)
         _follow_redefined_pipelines(draft, path)
     return draft
