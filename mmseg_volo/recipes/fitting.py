@@ -83,9 +83,10 @@ def _fit_scaling(draft: Draft, scheme: Scheme) -> None:
     images, mean = scheme.image_format, draft.get("model.data_preprocessor.mean") or ()
     if images.is_photo:
         return  # the config's own scaling suits its pretrained weights
-    if len(mean) == images.bands and not (len(mean) == 3 and all(100 < m < 130 for m in mean)):
-        return  # not one of the usual means of 8-bit photos, so it was written for these images
-    draft.set("model.backbone.in_channels", images.bands, DATA)
+    is_for_photos = not mean or (len(mean) == 3 and all(100 < value < 130 for value in mean))
+    draft.set("model.backbone.in_channels", images.bands if is_for_photos else len(mean), DATA)
+    if not is_for_photos:
+        return  # so it was written for these images
     draft.set("model.data_preprocessor.mean", list(images.mean), DATA)
     draft.set("model.data_preprocessor.std", list(images.std), DATA)
 
