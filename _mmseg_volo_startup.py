@@ -6,9 +6,6 @@ The finder below comes last on `sys.meta_path`, so a real extension wins.
 
 import sys
 
-# Set by the command line, so that commands which build no model need not import torch.
-defer_registration = False
-
 
 class _MissingExtension:
     """Finder and loader of a stand-in for `mmcv._ext` whose operators raise when called."""
@@ -38,14 +35,6 @@ def _missing_operator(name: str) -> object:
         )
 
     return refuse
-
-
-def main(*command: str) -> int:
-    global defer_registration
-    defer_registration = True
-    from mmseg_volo.cli import main
-
-    return main([*command, *sys.argv[1:]])
 
 
 sys.meta_path.append(_MissingExtension())  # type: ignore[arg-type]

@@ -37,11 +37,16 @@ setup(
         "Topic :: Scientific/Engineering :: Image Recognition",
     ],
     python_requires=">=3.11,<3.14",
-    packages=[*find_packages(include=["mmseg_volo*"]), "mmseg_volo.configs"],
+    packages=[
+        *find_packages(include=["mmseg_volo*"]),
+        *find_packages("lite"),
+        "mmseg_volo.configs",
+    ],
     py_modules=["_mmseg_volo_startup"],
-    package_dir={"mmseg_volo.configs": "configs"},
+    package_dir={"mmseg_volo.configs": "configs", "mmseg_volo_lite": "lite/mmseg_volo_lite"},
     package_data={
-        "mmseg_volo": ["py.typed", "evaluation/*.html"],
+        "mmseg_volo": ["py.typed"],
+        "mmseg_volo_lite": ["py.typed", "labels/*.json", "scoring/*.html"],
         "mmseg_volo.configs": ["_base_/*.py", "_base_/*/*.py"],
     },
     include_package_data=False,
@@ -79,6 +84,6 @@ setup(
             "timm>=1.0",
         ],
     },
-    entry_points={"console_scripts": ["mmseg-volo = _mmseg_volo_startup:main"]},
+    entry_points={"console_scripts": ["mmseg-volo = mmseg_volo_lite.cli:main"]},
     cmdclass={"build_py": BuildWithStartupHook},
 )

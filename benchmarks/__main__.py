@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from benchmarks import around, chart, gpu, models, traffic
-from mmseg_volo.tables import table_text
+from mmseg_volo_lite.tables import table_text
 
 USUAL = [
     models.predict,

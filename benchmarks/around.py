@@ -19,11 +19,11 @@ from PIL import Image
 
 from benchmarks.baseline import build, stock_model_config
 from benchmarks.timing import Row, take_turns
-from mmseg_volo.cli import main
-from mmseg_volo.config import load_config
-from mmseg_volo.data.scheme import public_scheme
-from mmseg_volo.evaluation.metric import ExactIoUMetric
-from mmseg_volo.evaluation.score import score
+from mmseg_volo.engine.metric import ExactIoUMetric
+from mmseg_volo.recipes.loading import load_config
+from mmseg_volo_lite.cli import main
+from mmseg_volo_lite.labels.scheme import public_scheme
+from mmseg_volo_lite.scoring.score import score
 
 # Each data set's size, stock class, and the names of an image and its labels.
 LAYOUTS = {

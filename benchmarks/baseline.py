@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks import plain
 from mmseg_volo.backbones import TransNeXt
-from mmseg_volo.config import load_config
+from mmseg_volo.recipes.loading import load_config
 
 
 @MODELS.register_module()

@@ -17,9 +17,12 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from mmseg_volo.ops import aggregated_triton, argmax_triton, cross_entropy_triton, outlook_triton
+from mmseg_volo.ops.gpu import aggregated as aggregated_triton
+from mmseg_volo.ops.gpu import argmax as argmax_triton
+from mmseg_volo.ops.gpu import cross_entropy as cross_entropy_triton
+from mmseg_volo.ops.gpu import outlook as outlook_triton
 from mmseg_volo.ops.resample import bilinear_map
-from mmseg_volo.tables import table_text
+from mmseg_volo_lite.tables import table_text
 
 # What one block may use, by compute capability.
 SHARED_BYTES = {

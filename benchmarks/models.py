@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baseline import build
 from benchmarks.timing import Row, take_turns
-from mmseg_volo.acceleration import autocast, compile_blocks
+from mmseg_volo.models.acceleration import autocast, compile_blocks
 from mmseg_volo.ops.linear import product
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -44,7 +44,9 @@ def _make(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def traffic() -> Iterator[Row]:
-    from mmseg_volo.ops import aggregated_triton, cross_entropy_triton, outlook_triton
+    from mmseg_volo.ops.gpu import aggregated as aggregated_triton
+    from mmseg_volo.ops.gpu import cross_entropy as cross_entropy_triton
+    from mmseg_volo.ops.gpu import outlook as outlook_triton
 
     def row(what: str, definition: float, kernel: float) -> Row:
         return Row(f"{what}, calculated", definition, kernel, "MB")

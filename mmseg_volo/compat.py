@@ -20,10 +20,10 @@ from mmseg.models.decode_heads import decode_head
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.structures import OHEMPixelSampler
 
-from mmseg_volo.catalogue import config_path
 from mmseg_volo.heads import stock_losses
 from mmseg_volo.heads.loss import FusedLossHead
 from mmseg_volo.heads.loss_checks import check_losses
+from mmseg_volo.recipes.catalogue import config_path
 from mmseg_volo.weights import read_checkpoint
 from mmseg_volo.weights.stored_config import config_for_inference
 

@@ -38,7 +38,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A small prepared data set, with an odd number of validation images."""
-    from mmseg_volo.data.demo import write_shapes
+    from mmseg_volo_lite.prepare.shapes import write_shapes
 
     root = tmp_path_factory.mktemp("data") / "shapes"
     write_shapes(root, train=11, val=3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from mmseg_volo.cli import main
+from mmseg_volo_lite.cli import main
 
 ROOT = Path(__file__).parents[1]
 # So that `torchrun` and `mmseg-volo` are those of the Python that runs the tests.

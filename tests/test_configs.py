@@ -10,9 +10,9 @@ from mmengine.registry import PARAM_SCHEDULERS, init_default_scope
 from mmseg.registry import MODELS
 
 from mmseg_volo import UserError, config_path
-from mmseg_volo.catalogue import config_names
-from mmseg_volo.config import load_config
-from mmseg_volo.config_text import PlainConfig
+from mmseg_volo.recipes.catalogue import config_names
+from mmseg_volo.recipes.loading import load_config
+from mmseg_volo.recipes.text import PlainConfig
 
 EXPERIMENTS = [name for name in config_names() if name not in ("demo", "quickstart")]
 # Shi, arXiv 2311.17132.

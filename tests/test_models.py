@@ -10,7 +10,7 @@ from mmseg.structures import SegDataSample
 
 from benchmarks.baseline import build
 from mmseg_volo import UserError
-from mmseg_volo.acceleration import compile_blocks
+from mmseg_volo.models.acceleration import compile_blocks
 from tests.judging import distance, results
 
 PAIRS = [f"{b}_{h}_ade20k" for b in ("volo", "transnext") for h in ("upernet", "segformer")]

@@ -14,10 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baseline import PlainTransNeXt, TimmVOLO, build, randomise
 from mmseg_volo import UserError
-from mmseg_volo.acceleration import compile_blocks
 from mmseg_volo.backbones import VOLO, TransNeXt
-from mmseg_volo.forms import may_fuse
 from mmseg_volo.heads import FusedSegformerHead, FusedUPerHead
+from mmseg_volo.layers.forms import may_fuse
+from mmseg_volo.models.acceleration import compile_blocks
 from tests.judging import distance
 from tests.test_models import PAIRS, step
 

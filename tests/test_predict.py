@@ -12,10 +12,10 @@ from PIL import Image
 
 from benchmarks.baseline import build
 from mmseg_volo import Predictor
-from mmseg_volo.config import load_config
-from mmseg_volo.data.demo import draw_scene
-from mmseg_volo.logit_field import mean_probabilities
-from mmseg_volo.trained import Trained
+from mmseg_volo.deploy.trained import Trained
+from mmseg_volo.models.logit_field import mean_probabilities
+from mmseg_volo.recipes.loading import load_config
+from mmseg_volo_lite.prepare.shapes import draw_scene
 from tests.running import finish, metrics, refusal, run, start
 
 

@@ -11,11 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.baseline import build
-from mmseg_volo import UserError, replay
+from mmseg_volo import UserError
 from mmseg_volo.backbones import VOLO
-from mmseg_volo.config import load_config
 from mmseg_volo.heads import FusedUPerHead
+from mmseg_volo.models import replay
 from mmseg_volo.ops import backend
+from mmseg_volo.recipes.loading import load_config
 from tests.judging import distance
 
 

@@ -22,7 +22,7 @@ from mmengine.runner import CheckpointLoader
 from mmseg.apis import MMSegInferencer, inference_model, init_model
 
 from mmseg_volo import Predictor, UserError, config_path
-from mmseg_volo.config_text import PlainConfig
+from mmseg_volo.recipes.text import PlainConfig
 from mmseg_volo.weights import read_checkpoint, tensors_of
 from mmseg_volo.weights.stored_config import config_for_inference
 from tests.running import ROOT, finish, refusal, start

@@ -2,7 +2,7 @@
 
 import sys
 
-from _mmseg_volo_startup import main
+from mmseg_volo_lite.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main("test"))
+    sys.exit(main(["test", *sys.argv[1:]]))

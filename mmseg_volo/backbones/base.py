@@ -8,10 +8,10 @@ from mmengine.model import BaseModule, PretrainedInit, initialize
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mmseg_volo.errors import UserError
-from mmseg_volo.forms import fused_on_request
+from mmseg_volo.layers.forms import fused_on_request
 from mmseg_volo.ops.conv import to_planes
 from mmseg_volo.weights import adapt_stem, load_weights, read_checkpoint, tensors_of
+from mmseg_volo_lite.errors import UserError
 
 MIN_SIDE = 32
 _PRETRAINED = ("Pretrained", "mmengine.Pretrained", "mmseg.Pretrained", PretrainedInit)

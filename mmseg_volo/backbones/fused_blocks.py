@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mmseg_volo.backbones.base import Block, Stage, add_branch
-from mmseg_volo.fused_layers import layer_norm
+from mmseg_volo.layers.fused import layer_norm
 from mmseg_volo.ops.conv import to_pixels
+from mmseg_volo.ops.cpu.memory import keep_freed_memory
 from mmseg_volo.ops.linear import as_operand
-from mmseg_volo.ops.memory import keep_freed_memory
 from mmseg_volo.ops.recompute import keep_less
 
 Branch = Callable[..., Tensor]  # the fused form of an attention or MLP: (module, x, *context)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from mmseg_volo.backbones.fused_blocks import prepare_image, run_stage
-from mmseg_volo.fused_layers import convolve, layer_norm, project
+from mmseg_volo.layers.fused import convolve, layer_norm, project
 from mmseg_volo.ops.aggregated import aggregated_attention, unit
 from mmseg_volo.ops.attention import global_attention
 from mmseg_volo.ops.backend import eager_on_cpu
 from mmseg_volo.ops.conv import depthwise_gelu
+from mmseg_volo.ops.cpu.memory import PIECE
 from mmseg_volo.ops.linear import linear, linear_gelu, linear_times
-from mmseg_volo.ops.memory import PIECE
 from mmseg_volo.ops.position_bias import PositionBias, position_biases
 from mmseg_volo.ops.recompute import cheap
 from mmseg_volo.ops.resample import average_pool

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.backbones.fused_blocks import prepare_image, run_stage
-from mmseg_volo.fused_layers import batch_norm_relu, can_fold, convolve, project, running_affine
+from mmseg_volo.layers.fused import batch_norm_relu, can_fold, convolve, project, running_affine
 from mmseg_volo.ops.attention import self_attention
 from mmseg_volo.ops.backend import eager_on_cpu
 from mmseg_volo.ops.conv import conv_relu, to_pixels, to_planes

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from mmseg_volo.backbones import fused_transnext
 from mmseg_volo.backbones.base import Backbone, Block, Stage, look_up_size
-from mmseg_volo.errors import UserError
-from mmseg_volo.forms import Blueprint, fused_as
-from mmseg_volo.layers import fan_out_conv, init_normal, linear_layer
+from mmseg_volo.layers.forms import Blueprint, fused_as
+from mmseg_volo.layers.initial import fan_out_conv, init_normal, linear_layer
 from mmseg_volo.ops.aggregated import HeadParameters, aggregated_attention
 from mmseg_volo.ops.attention import global_attention
 from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.ops.position_bias import BiasAxis, bias_axis, position_bias
+from mmseg_volo_lite.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

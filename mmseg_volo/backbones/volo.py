@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from mmseg_volo.backbones import fused_volo
 from mmseg_volo.backbones.base import Backbone, Block, Stage, look_up_size
-from mmseg_volo.forms import Blueprint, fused_as
-from mmseg_volo.layers import init_normal, linear_layer
+from mmseg_volo.layers.forms import Blueprint, fused_as
+from mmseg_volo.layers.initial import init_normal, linear_layer
 from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.ops.outlook import outlook_attention
 

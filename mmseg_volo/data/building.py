@@ -10,10 +10,10 @@ from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
 
 from mmseg_volo.data.datasets import SegFolders
-from mmseg_volo.data.scheme import IGNORED, Scheme, count_values
 from mmseg_volo.data.steps import ReadLabels, all_steps, use_our_steps
-from mmseg_volo.errors import UserError, blaming_config, listing
-from mmseg_volo.parallel import each
+from mmseg_volo_lite.errors import UserError, blaming_config, listing
+from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
+from mmseg_volo_lite.parallel import each
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:

@@ -10,11 +10,11 @@ from mmengine.registry import DATASETS
 from mmseg import registry
 from mmseg.datasets import BaseSegDataset
 
-from mmseg_volo.data.demo import write_shapes
-from mmseg_volo.data.pairing import images_in, no_mask, pair_folders
-from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme, public_scheme, stored_scheme
 from mmseg_volo.data.steps import use_our_steps
-from mmseg_volo.errors import UserError, listing
+from mmseg_volo_lite.errors import UserError, listing
+from mmseg_volo_lite.labels.pairing import images_in, no_mask, pair_folders
+from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme, public_scheme, stored_scheme
+from mmseg_volo_lite.prepare.shapes import write_shapes
 
 
 def _selected(scheme: Scheme, metainfo: dict) -> Scheme:

@@ -12,10 +12,10 @@ from mmcv.transforms import BaseTransform, LoadImageFromFile
 from mmseg.datasets.transforms import LoadAnnotations, PackSegInputs, PhotoMetricDistortion
 from mmseg.registry import TRANSFORMS
 
-from mmseg_volo.data.images import ImageFormat, read_image
-from mmseg_volo.data.pairing import check_same_size
-from mmseg_volo.data.scheme import IGNORED, Scheme
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.images.reading import ImageFormat, read_image
+from mmseg_volo_lite.labels.pairing import check_same_size
+from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 
 
 class ReadImage(BaseTransform):

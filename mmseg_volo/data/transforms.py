@@ -10,7 +10,7 @@ from mmcv.transforms import BaseTransform, Compose
 from mmengine.registry import TRANSFORMS
 from mmseg.datasets.transforms import PhotoMetricDistortion
 
-from mmseg_volo.data.scheme import IGNORED, count_values
+from mmseg_volo_lite.labels.scheme import IGNORED, count_values
 
 
 def fit_factor(size: Sequence[int], scale: Sequence[int]) -> float:

@@ -1,0 +1,1 @@
+"""MMEngine's Runner, with our loops, checkpoints, optimisers and metric."""

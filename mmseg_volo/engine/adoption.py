@@ -10,8 +10,8 @@ from mmseg_volo.backbones.base import Backbone
 from mmseg_volo.engine.checkpoints import SafeCheckpointHook
 from mmseg_volo.engine.scoring_loop import ScoringLoop
 from mmseg_volo.engine.train_loop import Guarded
-from mmseg_volo.errors import UserError
 from mmseg_volo.recipes.draft import entries, value_at
+from mmseg_volo_lite.errors import UserError
 
 
 def _name_of(part: Any, default: str = "") -> str:

@@ -12,16 +12,16 @@ from mmengine.dist import barrier, is_main_process
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
 
-from mmseg_volo.config_text import PlainConfig
 from mmseg_volo.engine.history import History
+from mmseg_volo.engine.metric import ExactIoUMetric
 from mmseg_volo.engine.progress import say, warn
 from mmseg_volo.engine.step import unwrapped
-from mmseg_volo.errors import UserError, listing
-from mmseg_volo.evaluation.confusion import Confusion
-from mmseg_volo.evaluation.metric import ExactIoUMetric
-from mmseg_volo.evaluation.report import write_report
-from mmseg_volo.files import replacing, write_json, write_text
-from mmseg_volo.work_dir import CONFIG, LAST, METRICS, REPORT, checkpoints_in
+from mmseg_volo.models.work_dir import CONFIG, LAST, METRICS, REPORT, checkpoints_in
+from mmseg_volo.recipes.text import PlainConfig
+from mmseg_volo_lite.errors import UserError, listing
+from mmseg_volo_lite.files import replacing, write_json, write_text
+from mmseg_volo_lite.scoring.confusion import Confusion
+from mmseg_volo_lite.scoring.report import write_report
 
 FORMAT_VERSION = 1
 _REFUSED = dict(

@@ -10,8 +10,8 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from torch import Tensor, nn
 
-from mmseg_volo.acceleration import autocast, half_dtype
-from mmseg_volo.errors import UserError, listing
+from mmseg_volo.models.acceleration import autocast, half_dtype
+from mmseg_volo_lite.errors import UserError, listing
 
 _SCALING = dict(init_scale=2.0**12, growth_factor=2.0, backoff_factor=0.5, growth_interval=2000)
 

@@ -13,8 +13,8 @@ from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mmseg_volo.engine.batches import seed_everything
-from mmseg_volo.errors import UserError
-from mmseg_volo.parallel import cores
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.parallel import cores
 
 _SHARED_MEMORY = "/dev/shm"
 

@@ -9,7 +9,7 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, PARAM_SCHEDULERS
 from torch import nn
 
 from mmseg_volo.backbones.base import Backbone, Block
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
 
 
 @PARAM_SCHEDULERS.register_module()

@@ -15,23 +15,17 @@ from mmengine.registry import MODEL_WRAPPERS, RUNNERS
 from mmengine.runner import Runner
 from torch import nn
 
-from mmseg_volo.acceleration import compile_blocks
 from mmseg_volo.compat import launching_on_cpus
-from mmseg_volo.config_text import PlainConfig
 from mmseg_volo.data.building import check_labels
-from mmseg_volo.devices import avoid_waiting_for_gpu, pick_device
 from mmseg_volo.engine.adoption import adopt
 from mmseg_volo.engine.fine_tuning import adapt_for_fine_tuning
 from mmseg_volo.engine.guard import guarded
 from mmseg_volo.engine.progress import quieten, say
 from mmseg_volo.engine.resume import check_resumable, newest_whole, resume_from
 from mmseg_volo.engine.step import unwrapped
-from mmseg_volo.errors import UserError, blaming_config, listing
-from mmseg_volo.evaluation.report import write_report
-from mmseg_volo.files import write_json
-from mmseg_volo.recipes.fitting import without_downloads
-from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
-from mmseg_volo.work_dir import (
+from mmseg_volo.models.acceleration import compile_blocks
+from mmseg_volo.models.devices import avoid_waiting_for_gpu, pick_device
+from mmseg_volo.models.work_dir import (
     CONFIG,
     HISTORY,
     LAST,
@@ -42,6 +36,12 @@ from mmseg_volo.work_dir import (
     find_checkpoint,
     locked,
 )
+from mmseg_volo.recipes.fitting import without_downloads
+from mmseg_volo.recipes.text import PlainConfig
+from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
+from mmseg_volo_lite.errors import UserError, blaming_config, listing
+from mmseg_volo_lite.files import write_json
+from mmseg_volo_lite.scoring.report import write_report
 
 OWN_RUN = "work_dir"  # as `resume`: continue the work dir's run, and take `load_from` as its start
 

@@ -13,18 +13,18 @@ from mmengine.runner import BaseLoop
 from mmengine.runner.loops import _parse_losses, _update_losses
 from mmseg.registry import MODELS
 
-from mmseg_volo.acceleration import autocast
 from mmseg_volo.data.building import build_dataset
-from mmseg_volo.data.scheme import IGNORED, Scheme
 from mmseg_volo.engine.loading import Draw, loader_settings, read_ahead
+from mmseg_volo.engine.metric import ExactIoUMetric
 from mmseg_volo.engine.step import device_of, samples_in, unwrapped
-from mmseg_volo.errors import UserError
-from mmseg_volo.evaluation.metric import ExactIoUMetric
-from mmseg_volo.evaluation.pictures import photo_of, write_overlay
-from mmseg_volo.files import distinct_stems
-from mmseg_volo.parallel import progress
-from mmseg_volo.provenance import check_replaceable, prediction_note
-from mmseg_volo.segmentor import merged_views
+from mmseg_volo.models.acceleration import autocast
+from mmseg_volo.models.segmentor import merged_views
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.files import distinct_stems
+from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
+from mmseg_volo_lite.parallel import progress
+from mmseg_volo_lite.provenance import check_replaceable, prediction_note
+from mmseg_volo_lite.scoring.pictures import photo_of, write_overlay
 
 
 def ignored_labels(runner: Any) -> set[int]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mmseg_volo.errors import Stopped
+from mmseg_volo_lite.errors import Stopped
 
 
 class StopSignal:

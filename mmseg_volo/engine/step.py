@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mmseg_volo.engine.guard import GuardedOptimWrapper
 from mmseg_volo.engine.signals import StopSignal
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
 
 _CPU_PIXELS_PER_PASS = 2**20
 

@@ -21,7 +21,7 @@ from mmseg_volo.engine.progress import say, warn
 from mmseg_volo.engine.scoring_loop import ignored_labels
 from mmseg_volo.engine.signals import StopSignal
 from mmseg_volo.engine.step import Outcome, TrainStep, samples_in, unwrapped
-from mmseg_volo.errors import Stopped, UserError, listing
+from mmseg_volo_lite.errors import Stopped, UserError, listing
 
 _PATIENCE = 10  # non-finite steps in a row
 

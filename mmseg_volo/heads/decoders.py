@@ -8,10 +8,10 @@ from mmengine.registry import MODELS
 from mmseg.models.decode_heads import FCNHead, SegformerHead, UPerHead
 from torch import Tensor, nn
 
-from mmseg_volo.forms import BATCH_NORMS, Blueprint, fused_as
-from mmseg_volo.fused_layers import spans_ranks
 from mmseg_volo.heads import fused
 from mmseg_volo.heads.loss import FusedLossHead
+from mmseg_volo.layers.forms import BATCH_NORMS, Blueprint, fused_as
+from mmseg_volo.layers.fused import spans_ranks
 
 
 def _activate_out_of_place(head: nn.Module) -> None:

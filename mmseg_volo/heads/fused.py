@@ -10,8 +10,8 @@ from mmseg.models.decode_heads import SegformerHead, UPerHead
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from torch import Tensor, nn
 
-from mmseg_volo.forms import BATCH_NORMS
-from mmseg_volo.fused_layers import batch_norm_relu, can_fold, layer_norm, running_affine
+from mmseg_volo.layers.forms import BATCH_NORMS
+from mmseg_volo.layers.fused import batch_norm_relu, can_fold, layer_norm, running_affine
 from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
 from mmseg_volo.ops.linear import linear, linear_relu
 from mmseg_volo.ops.recompute import cheap, keep_less

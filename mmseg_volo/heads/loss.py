@@ -6,8 +6,8 @@ from mmseg.models.losses import CrossEntropyLoss
 from mmseg.utils import SampleList
 from torch import Tensor, nn
 
-from mmseg_volo.forms import everything_is_observed, is_observed
 from mmseg_volo.heads.stock_losses import losses_of, weigh_by_class
+from mmseg_volo.layers.forms import everything_is_observed, is_observed
 from mmseg_volo.ops.conv import to_pixels
 from mmseg_volo.ops.cross_entropy import upsampled_cross_entropy
 

@@ -8,8 +8,8 @@ from mmseg.models import losses
 from mmseg.models.losses.kldiv_loss import KLDivLoss
 from mmseg.models.losses.utils import get_class_weight
 
-from mmseg_volo.errors import UserError
 from mmseg_volo.heads.stock_losses import is_lovasz_hinge, losses_of
+from mmseg_volo_lite.errors import UserError
 
 _NOT_FOR_LABELS = {
     losses.BoundaryLoss: "boundary maps, under PIDHead",

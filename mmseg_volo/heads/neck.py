@@ -5,8 +5,8 @@ from mmengine.model import BaseModule
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from mmseg_volo.forms import Blueprint, fused_as
 from mmseg_volo.heads import fused
+from mmseg_volo.layers.forms import Blueprint, fused_as
 from mmseg_volo.ops.conv import to_pixels, to_planes
 
 

@@ -120,7 +120,7 @@ def aggregated_attention(
         whole = bias.dense().to(parameters.embedding.dtype)
         return definitions.aggregated_attention(*tokens_and_pooled, parameters, whole)
     if uses_triton(query):
-        from mmseg_volo.ops.aggregated_triton import aggregate
+        from mmseg_volo.ops.gpu.aggregated import aggregate
 
         return aggregate([query, key, value, unit(pooled_key), pooled_value, *parameters, *bias])[0]
     embedding, sharpness, local_bias, tokens, token_bias = parameters

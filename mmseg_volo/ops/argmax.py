@@ -19,7 +19,7 @@ def best_class(scores: Tensor) -> Tensor:
 def upsampled_argmax(logits: Tensor, columns: AxisMap) -> Tensor:
     """(rows, w, classes) logits, widened by `columns`, to the (rows, W) best classes."""
     if uses_triton(logits):
-        from mmseg_volo.ops.argmax_triton import argmax
+        from mmseg_volo.ops.gpu.argmax import argmax
 
         return argmax(logits, *columns.taps(logits.device))
     return best_class(columns(logits, 1))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._device import DeviceContext
 
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _HAS_TRITON = find_spec("triton") is not None

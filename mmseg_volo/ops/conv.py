@@ -11,11 +11,11 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import eager_on_cpu, exporting, needs_grad
+from mmseg_volo.ops.cpu.memory import PIECE, empty, is_large
+from mmseg_volo.ops.cpu.winograd import winograd_conv
 from mmseg_volo.ops.linear import linear
-from mmseg_volo.ops.memory import PIECE, empty, is_large
 from mmseg_volo.ops.recompute import cheap
 from mmseg_volo.ops.resample import AxisMap, bilinear_matrix
-from mmseg_volo.ops.winograd import winograd_conv
 
 
 def to_planes(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements, uses_triton
-from mmseg_volo.ops.memory import constant
+from mmseg_volo.ops.cpu.memory import constant
 from mmseg_volo.ops.resample import bilinear_map, bilinear_matrix
 
 
@@ -89,7 +89,7 @@ def upsampled_cross_entropy(
         The weighted sum of the pixels' losses, and how many pixels have their label on top.
     """
     if uses_triton(logits):
-        from mmseg_volo.ops.cross_entropy_triton import cross_entropy
+        from mmseg_volo.ops.gpu.cross_entropy import cross_entropy
 
         return cross_entropy(logits, labels, weights, align_corners)[:2]
     return _CrossEntropy.apply(logits, labels, weights, align_corners)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.ops.backend import compute_dtype, eager_on_cpu, needs_grad, tuned_for_cpu
-from mmseg_volo.ops.memory import PIECE, empty, is_large
+from mmseg_volo.ops.cpu.memory import PIECE, empty, is_large
 from mmseg_volo.ops.recompute import cheap
 
 

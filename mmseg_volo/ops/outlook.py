@@ -72,7 +72,7 @@ def outlook_attention(value: Tensor, logits: Tensor) -> Tensor:
         return definitions.outlook_attention(value, logits)
     logits = logits * value.shape[4] ** -0.5
     if uses_triton(value):
-        from mmseg_volo.ops.outlook_triton import outlook
+        from mmseg_volo.ops.gpu.outlook import outlook
 
         return outlook(value, logits.softmax(5, torch.float32))
     # A softmax over a leading axis is vectorised; over a last axis of nine it is not.

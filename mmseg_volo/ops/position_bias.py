@@ -21,7 +21,7 @@ from mmseg_volo.ops.backend import (
     exporting,
     inspected,
 )
-from mmseg_volo.ops.memory import constant
+from mmseg_volo.ops.cpu.memory import constant
 from mmseg_volo.ops.resample import bilinear_matrix, tap_tables
 
 _KNOWN_BYTES = 2**27

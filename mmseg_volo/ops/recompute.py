@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
 
 
 class _Saved:

@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import exporting, tracing
-from mmseg_volo.ops.memory import PIECE, constant, empty, is_large
+from mmseg_volo.ops.cpu.memory import PIECE, constant, empty, is_large
 
 
 def bilinear_matrix(size_in: int, size_out: int, align_corners: bool = False) -> sparse.csr_array:

@@ -10,12 +10,12 @@ import numpy as np
 from mmengine.config import Config
 from mmseg.registry import DATASETS
 
-from mmseg_volo.config_text import PIPELINES
 from mmseg_volo.data.datasets import SegFolders, scheme_of
-from mmseg_volo.data.scheme import DESCRIPTION, IGNORED, Scheme
-from mmseg_volo.errors import UserError, listing
-from mmseg_volo.files import read_json
 from mmseg_volo.recipes.draft import ABSENT, SPLITS, Draft, dataset_keys, entries, head_keys
+from mmseg_volo.recipes.text import PIPELINES
+from mmseg_volo_lite.errors import UserError, listing
+from mmseg_volo_lite.files import read_json
+from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme
 
 DATA = "the data"
 DATA_ROOT = "--data-root"

@@ -1,15 +1,17 @@
 """`--cfg-options`: each one takes effect, or is refused."""
 
+import argparse
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from mmengine.config import DictAction
 from mmengine.utils import import_modules_from_strings
 
-from mmseg_volo.config_text import PIPELINES
-from mmseg_volo.errors import UserError
 from mmseg_volo.recipes.draft import ABSENT, Draft
 from mmseg_volo.recipes.reading import pipeline_keys
+from mmseg_volo.recipes.text import PIPELINES
+from mmseg_volo_lite.errors import UserError
 
 # What MMEngine's Runner or ours reads from a config.
 _SETTINGS = (
@@ -62,3 +64,18 @@ def apply_options(draft: Draft, options: Mapping[str, Any]) -> None:
             draft.choose(place + key.removeprefix(first), value)
         if first == "custom_imports":
             import_modules_from_strings(**draft.cfg.custom_imports)
+
+
+def parse_options(words: list[str]) -> dict[str, Any]:
+    """`--cfg-options`, read as the stock scripts read it."""
+    options: dict[str, Any] = {}
+    parsed = argparse.Namespace(options=None)
+    for word in words:
+        try:
+            DictAction([], "options")(None, parsed, [word])
+        except (ValueError, AssertionError) as error:
+            raise UserError(
+                f"--cfg-options takes KEY=VALUE with balanced brackets, not {word}."
+            ) from error
+        options |= parsed.options
+    return options

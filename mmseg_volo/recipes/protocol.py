@@ -5,11 +5,11 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmseg_volo.catalogue import is_shipped
 from mmseg_volo.data.steps import reads_labels
-from mmseg_volo.errors import UserError
+from mmseg_volo.recipes.catalogue import is_shipped
 from mmseg_volo.recipes.draft import ABSENT, Draft, dataset_keys, value_at
 from mmseg_volo.recipes.reading import as_draft
+from mmseg_volo_lite.errors import UserError
 
 CHECKPOINT = "the checkpoint, which was trained so"
 _TTA = "--tta"

@@ -6,12 +6,12 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmseg_volo.catalogue import config_path
-from mmseg_volo.config_text import PIPELINES, PlainConfig
-from mmseg_volo.data.images import ImageFormat
-from mmseg_volo.errors import UserError
+from mmseg_volo.recipes.catalogue import config_path
 from mmseg_volo.recipes.draft import Draft, dataset_keys, value_at
 from mmseg_volo.recipes.fitting import DATA
+from mmseg_volo.recipes.text import PIPELINES, PlainConfig
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.images.reading import ImageFormat
 
 # MMSegmentation 0.x's keys, which MMEngine would pass over.
 _RENAMED = dict(

@@ -1,7 +1,7 @@
 """A run's length and batch."""
 
-from mmseg_volo.errors import UserError
 from mmseg_volo.recipes.draft import ABSENT, Draft, entries
+from mmseg_volo_lite.errors import UserError
 
 ITERS = "--iters"
 _SCHEDULER_STEPS = ("begin", "end", "warmup", "T_max", "step_size", "total_steps")

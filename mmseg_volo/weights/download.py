@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlparse
 
 import torch
 
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
 
 _HUB_FILE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+)")
 

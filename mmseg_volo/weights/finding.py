@@ -9,8 +9,8 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor
 
-from mmseg_volo.errors import UserError, listing
 from mmseg_volo.weights.unpickling import Placeholder
+from mmseg_volo_lite.errors import UserError, listing
 
 Tensors = dict[str, Tensor]
 

@@ -7,7 +7,7 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor, nn
 
-from mmseg_volo.errors import UserError, listing
+from mmseg_volo_lite.errors import UserError, listing
 
 
 def check_fit(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:

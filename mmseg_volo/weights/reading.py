@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from mmengine.logging import print_log
 
-from mmseg_volo.errors import UserError
 from mmseg_volo.weights import unpickling
 from mmseg_volo.weights.download import DownloadError, download, is_url
 from mmseg_volo.weights.finding import check_weights_were_read, needs_code
 from mmseg_volo.weights.stored_config import drop_config_code
+from mmseg_volo_lite.errors import UserError
 
 
 class _Damaged(UserError):

@@ -14,7 +14,7 @@ from mmengine.logging import print_log
 from mmengine.registry import FUNCTIONS, Registry
 from mmseg.registry import MODELS, TASK_UTILS, TRANSFORMS, VISUALIZERS
 
-from mmseg_volo.errors import UserError
+from mmseg_volo_lite.errors import UserError
 
 # Keys whose values MMEngine looks up in a registry, and imports if they are not there.
 _NAMING_KEYS = ("type", "resize_type", "collate_fn")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from mmseg_volo import UserError
-from mmseg_volo.data.class_records import Entry
-from mmseg_volo.data.class_table import read_class_table
+from mmseg_volo_lite.labels.class_records import Entry
+from mmseg_volo_lite.labels.class_table import read_class_table
 
 NAMES = ["soil", "crop row", "herbe é 2"]
 COLOURS = [(0, 0, 0), (200, 30, 10), (20, 90, 250)]

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from mmseg_volo import UserError
-from mmseg_volo.data.decoding import decode
-from mmseg_volo.data.image_survey import ImageSurvey, facts_of
-from mmseg_volo.data.images import ImageFormat, read_image
-from mmseg_volo.parallel import each
+from mmseg_volo_lite.images.decoding import decode
+from mmseg_volo_lite.images.reading import ImageFormat, read_image
+from mmseg_volo_lite.parallel import each
+from mmseg_volo_lite.prepare.image_survey import ImageSurvey, facts_of
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 PHOTO = ImageFormat()

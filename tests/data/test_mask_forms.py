@@ -17,9 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from mmseg_volo.data.check import check_folders
 from mmseg_volo.data.datasets import SegFolders
-from mmseg_volo.data.scheme import Scheme, stored_scheme
+from mmseg_volo_lite.labels.scheme import Scheme, stored_scheme
+from mmseg_volo_lite.prepare.check import check_folders
 from tests.running import refusal, run
 
 COLOURS = np.array([[0, 0, 0], [200, 30, 10], [20, 90, 250], [250, 250, 9]], np.uint8)

@@ -7,8 +7,8 @@ from mmengine.dataset import Compose
 from mmengine.registry import init_default_scope
 from mmseg.datasets.transforms import PhotoMetricDistortion
 
-from mmseg_volo.data.demo import draw_scene
 from mmseg_volo.data.transforms import FastPhotoMetricDistortion, RandomScaleCrop, ShrinkToFit
+from mmseg_volo_lite.prepare.shapes import draw_scene
 
 seeds = st.integers(0, 2**31)
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmseg_volo import UserError
-from mmseg_volo.devices import avoid_waiting_for_gpu, pick_device
 from mmseg_volo.engine import step
 from mmseg_volo.engine.guard import guarded
 from mmseg_volo.engine.train_loop import Guarded
+from mmseg_volo.models.devices import avoid_waiting_for_gpu, pick_device
 from tests.running import ROOT, refusal
 
 

@@ -16,8 +16,8 @@ from mmengine.runner import Runner
 from PIL import Image
 
 from mmseg_volo import Predictor, UserError, config_path
-from mmseg_volo.segmentor import FusedEncoderDecoder
-from mmseg_volo.work_dir import checkpoints_in
+from mmseg_volo.models.segmentor import FusedEncoderDecoder
+from mmseg_volo.models.work_dir import checkpoints_in
 from tests.running import metrics, refusal, run, weights
 
 seen = {}

@@ -10,7 +10,7 @@ from mmseg.evaluation import IoUMetric
 from PIL import Image
 
 from mmseg_volo import UserError
-from mmseg_volo.evaluation.metric import ExactIoUMetric
+from mmseg_volo.engine.metric import ExactIoUMetric
 from tests.running import metrics, refusal, run
 
 

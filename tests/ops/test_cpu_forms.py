@@ -4,13 +4,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmseg_volo.ops import memory
 from mmseg_volo.ops.attention import self_attention
 from mmseg_volo.ops.conv import conv3x3_of_pyramid, to_pixels, to_planes
+from mmseg_volo.ops.cpu import memory
+from mmseg_volo.ops.cpu.winograd import winograd_conv
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
-from mmseg_volo.ops.winograd import winograd_conv
 from tests.judging import assert_same, leaves
 
 sizes = st.tuples(st.integers(1, 23), st.integers(1, 23))

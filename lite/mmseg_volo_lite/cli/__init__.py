@@ -1,0 +1,55 @@
+"""The `mmseg-volo` command. Each command imports only what it needs: torch takes seconds."""
+
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from mmseg_volo_lite.cli.parser import build_parser
+from mmseg_volo_lite.errors import Stopped, UserError
+
+_OUT_OF_MEMORY = """Out of memory. These help, most with --cfg-options:
+  --amp                                 half precision
+  train_cfg.micro_batch_size=2          the same batch in more passes
+  model.backbone.with_cp=True           recompute activations in backward
+  model.test_cfg.mode=slide             test in windows"""
+
+
+def _stop(number: int, frame: object) -> None:
+    raise Stopped(number, "Stopped.")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # PyTorch has no class of its own for the CPU's allocator.
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in words)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(arguments)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    terminate = signal.signal(signal.SIGTERM, _stop)  # so that half-written files are removed
+    try:
+        with warnings.catch_warnings():
+            # The stack warns about its own deprecations, which users cannot act on.
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", module=r"(mmseg|mmengine|mmcv|torch)(\.|$)")
+            warnings.filterwarnings("default", module=r"torch\.cuda$")  # about the driver or card
+            module, function = args.run.split(":")
+            return getattr(import_module(module), function)(args) or 0
+    except (Stopped, KeyboardInterrupt) as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        return 128 + getattr(stop, "signal_number", signal.SIGINT)
+    except (UserError, OSError, MemoryError, RuntimeError) as error:
+        if not isinstance(error, UserError | OSError) and not _is_out_of_memory(error):
+            raise
+        if args.traceback:
+            traceback.print_exc()
+        message = _OUT_OF_MEMORY if _is_out_of_memory(error) else str(error)
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
+    print(f"mmseg-volo {args.command}: {message}", file=sys.stderr)
+    return 2

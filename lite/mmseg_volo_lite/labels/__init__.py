@@ -1,0 +1,1 @@
+"""Classes, class tables and masks."""

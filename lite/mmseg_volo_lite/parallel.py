@@ -1,0 +1,56 @@
+"""Work on many files at once, with a progress bar and bounded memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from mmseg_volo_lite.errors import UserError, listing
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def progress(items: Iterable[Item], title: str, total: int, *, show: bool = True) -> Iterable[Item]:
+    """A bar on a terminal; nothing in a log file."""
+    return tqdm(items, title, total, leave=False, unit="image", disable=None if show else True)
+
+
+def each(
+    work: Callable[[Item], Result], items: Sequence[Item], title: str
+) -> Iterator[Result | UserError]:
+    """`work(item)` in order, or the fault that it met. Threads do, since decoders free the GIL."""
+
+    def attempt(item: Item) -> Result | UserError:
+        try:
+            return work(item)
+        except UserError as fault:
+            return UserError(str(fault))  # without the traceback, which holds the pixels
+
+    workers = min(cores(), 8)
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future] = deque()
+        for item in progress(items, title, len(items)):
+            pending.append(pool.submit(attempt, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def all_of(work: Callable[[Item], Result], items: Sequence[Item], title: str) -> Iterator[Result]:
+    """Like `each`, but the faults are raised together at the end."""
+    faults = []
+    for result in each(work, items, title):
+        if isinstance(result, UserError):
+            faults.append(result)
+        else:
+            yield result
+    if faults:
+        raise UserError(listing(faults, 5, "\n"))

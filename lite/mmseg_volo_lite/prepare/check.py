@@ -1,0 +1,61 @@
+"""`check`: every fault in a data set, in one pass."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.images.reading import read_image
+from mmseg_volo_lite.labels.pairing import check_same_size, no_image, no_mask, pair_folders
+from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
+from mmseg_volo_lite.parallel import each
+
+
+def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str], np.ndarray, int]:
+    """The faults, the pixels of each label, and the number of images."""
+    try:
+        pairing = pair_folders(images, masks)
+    except UserError as fault:
+        return [str(fault)], np.zeros(256, int), 0
+    faults, pixels = check_pairs(
+        [*pairing.pairs, *((x, None) for x in pairing.lone_images)], scheme
+    )
+    faults += [no_mask(image, masks) for image in pairing.lone_images]
+    faults += [no_image(mask, images) for mask in pairing.lone_masks]
+    return faults, pixels, len(pairing.pairs) + len(pairing.lone_images)
+
+
+def check_pairs(
+    pairs: Sequence[tuple[Path, Path | None]], scheme: Scheme
+) -> tuple[list[str], np.ndarray]:
+    """The faults in these images and masks, and the pixels of each label."""
+
+    def inspect(pair: tuple[Path, Path | None]) -> tuple[list[str], np.ndarray | int]:
+        (image, mask), faults, size = pair, [], None
+        counts: np.ndarray | int = 0
+        try:
+            size = read_image(image, scheme.image_format).shape
+        except UserError as fault:
+            faults.append(str(fault))
+        if mask is None:
+            return faults, counts
+        try:
+            labels = scheme.read_labels(mask)
+            counts = count_values(labels)
+            check_same_size(image, size or labels.shape, mask, labels.shape)
+        except UserError as fault:
+            faults.append(str(fault))
+        return faults, counts
+
+    faults, pixels, example = [], np.zeros(256, int), None
+    for (_, mask), result in zip(pairs, each(inspect, pairs, "checking")):
+        assert not isinstance(result, UserError)
+        faults += result[0]
+        pixels += result[1]
+        example = example or (mask if pixels[IGNORED] else None)
+    try:
+        scheme.check_not_binary(pixels, example)
+    except UserError as fault:
+        faults.append(str(fault))
+    return faults, pixels

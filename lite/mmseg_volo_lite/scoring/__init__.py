@@ -1,0 +1,1 @@
+"""The confusion matrix, `score` and the report."""

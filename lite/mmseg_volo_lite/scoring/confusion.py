@@ -1,0 +1,86 @@
+"""The one confusion matrix behind training's validation, `test`, `score` and the report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from mmseg_volo_lite.tables import table_text
+
+
+def count_pairs(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    """(256, 256) int64: how often each label meets each prediction, for two uint8 maps."""
+    labels, predictions = labels.reshape(1, -1), predictions.reshape(1, -1)
+    counts = np.zeros((256, 256), np.int64)
+    for start in range(0, labels.size, 2**24):  # OpenCV's float32 counts are exact up to here
+        part = [np.ascontiguousarray(x[:, start : start + 2**24]) for x in (labels, predictions)]
+        counts += cv2.calcHist(part, [0, 1], None, [256, 256], [0, 256, 0, 256]).astype(np.int64)
+    return counts
+
+
+class Confusion:
+    """Exact pixel counts: rows are labels, and columns are predictions.
+
+    Args:
+        left_out: a class that is not scored. Pixels predicted as it still count as errors.
+    """
+
+    def __init__(
+        self, classes: Sequence[str], counts: np.ndarray | None = None, left_out: int | None = None
+    ) -> None:
+        self.classes, self.left_out = list(classes), left_out
+        self.counts = np.zeros((len(classes),) * 2, np.int64) if counts is None else counts
+
+    def _shares(self, totals: np.ndarray) -> np.ndarray:
+        is_scored = (totals > 0) & (np.arange(len(totals)) != self.left_out)
+        return 100 * self.counts.diagonal() / np.where(is_scored, totals, np.nan)
+
+    def iou(self) -> np.ndarray:
+        """In percent; NaN for a class in neither the labels nor the predictions."""
+        return self._shares(self.counts.sum(0) + self.counts.sum(1) - self.counts.diagonal())
+
+    def dice(self) -> np.ndarray:
+        return 2 * self._shares(self.counts.sum(0) + self.counts.sum(1))
+
+    def accuracy(self) -> np.ndarray:
+        """Also called recall."""
+        return self._shares(self.counts.sum(1))
+
+    def precision(self) -> np.ndarray:
+        return self._shares(self.counts.sum(0))
+
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`. Needs at least one labelled pixel."""
+        iou = self.iou()
+        return dict(
+            mIoU=float(np.nanmean(iou)),
+            mAcc=float(np.nanmean(self.accuracy())),
+            aAcc=float(100 * self.counts.trace() / self.counts.sum()),
+            IoU={name: None if np.isnan(x) else float(x) for name, x in zip(self.classes, iou)},
+        )
+
+    def commonest_errors(self, most: int) -> list[tuple[str, str, int, float]]:
+        """Label, prediction, pixels, and their share of the label's pixels in percent."""
+        errors = self.counts * ~np.eye(len(self.classes), dtype=bool)
+        worst = zip(*np.unravel_index(np.argsort(-errors, None, "stable")[:most], errors.shape))
+        return [
+            (
+                self.classes[a],
+                self.classes[b],
+                errors[a, b],
+                100 * errors[a, b] / self.counts[a].sum(),
+            )
+            for a, b in worst
+            if errors[a, b]
+        ]
+
+    def __str__(self) -> str:
+        rows = [
+            (name, f"{iou:.2f}", "-" if np.isnan(accuracy) else f"{accuracy:.2f}")
+            for name, iou, accuracy in zip(self.classes, self.iou(), self.accuracy())
+            if not np.isnan(iou)
+        ]
+        totals = "mIoU {mIoU:.4f}  mAcc {mAcc:.4f}  aAcc {aAcc:.4f}".format(**self.metrics())
+        table = table_text(("class", "IoU", "Acc"), rows, "<>>")
+        return f"{table}\n{totals}  ({len(rows)} of {len(self.classes)} classes occur)"

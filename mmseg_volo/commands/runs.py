@@ -1,0 +1,115 @@
+"""`train` and `test`."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import RUNNERS
+from torch import distributed
+
+from mmseg_volo.deploy.trained import Trained
+from mmseg_volo.engine.progress import say
+from mmseg_volo.engine.runner import OWN_RUN, SegRunner
+from mmseg_volo.models.work_dir import CONFIG, checkpoints_in
+from mmseg_volo.recipes.draft import describe
+from mmseg_volo.recipes.loading import load_config
+from mmseg_volo.recipes.options import parse_options
+from mmseg_volo_lite.errors import UserError, listing
+
+# The user has asked for these changes in so many words.
+_EXPECTED = ("--amp", "--cfg-options", "--compile", "--from-scratch", "--iters", "--split", "--tta")
+
+
+def _build_runner(cfg: Config, args: Namespace) -> SegRunner:
+    os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    config = Path(cfg.filename)
+    default = cfg.get("work_dir") or Path("work_dirs", config.stem)
+    is_chosen = any(word.startswith("work_dir=") for word in args.cfg_options)
+    if config.name == CONFIG and checkpoints_in(config.parent) and not is_chosen:
+        default = config.parent  # wherever the run has been moved to
+    cfg.work_dir = str(Path(args.work_dir or default).absolute())
+    cfg.launcher = args.launcher
+    kind: Any = cfg.get("runner_type", "SegRunner")
+    kind = RUNNERS.get("SegRunner" if kind == "Runner" else kind) if isinstance(kind, str) else kind
+    if not (kind and issubclass(kind, SegRunner)):
+        raise UserError(f"runner_type={cfg.runner_type!r} must be a subclass of SegRunner.")
+    return kind.from_cfg(cfg)
+
+
+def _leave_process_group() -> None:
+    if distributed.is_initialized():
+        distributed.barrier()  # rank 0 may still be writing
+        distributed.destroy_process_group()
+
+
+def train(args: Namespace) -> None:
+    options = parse_options(args.cfg_options)
+    cfg = load_config(
+        args.config,
+        data_root=args.data_root,
+        iters=args.iters,
+        from_scratch=args.from_scratch,
+        amp=args.amp,
+        compile=args.compile,
+        options=options,
+    )
+    if args.resume:
+        cfg.resume = OWN_RUN
+    runner = _build_runner(cfg, args)
+    for adjustment in cfg.adjustments:
+        # A config's three data sets are mostly changed alike.
+        if adjustment["by"] not in _EXPECTED and not adjustment["key"].startswith(
+            ("val_", "test_")
+        ):
+            say(describe(adjustment))
+    runner.train()
+    _leave_process_group()
+
+
+def _check_same_data(trained: Trained, loop: Any) -> None:
+    stored, own = trained.stored_scheme, loop.scheme
+    if stored and stored.classes != own.classes:
+        raise UserError(
+            f"{trained.source} was trained on the classes {listing(stored.classes)}, but the data "
+            f"set has {listing(own.classes)}. Check --data-root."
+        )
+    if stored and str(stored.image_format) != str(own.image_format):
+        raise UserError(
+            f"{trained.source} takes images with {stored.image_format}, but the data set's have "
+            f"{own.image_format}. Check --data-root."
+        )
+
+
+def test(args: Namespace) -> None:
+    if args.split == "test" and not (args.out or args.show_dir):
+        raise UserError("--split test has no labels to score. Give --out, to write its masks.")
+    options = parse_options(args.cfg_options)
+    trained = Trained.read(
+        args.config,
+        args.checkpoint,
+        data_root=args.data_root,
+        tta=args.tta,
+        test_split=args.split == "test",
+        amp=args.amp,
+        compile=args.compile,
+        options=options,
+    )
+    cfg = trained.cfg
+    if not cfg.get("test_dataloader"):
+        raise UserError(f"{args.config} has no test_dataloader.")
+    cfg.load_from = trained.source
+    outputs = dict(out=args.out, show_dir=args.show_dir, show=args.wait_time if args.show else None)
+    cfg.test_cfg = dict(cfg.get("test_cfg") or {}) | {
+        k: v for k, v in outputs.items() if v is not None
+    }
+    runner = _build_runner(cfg, args)
+    _check_same_data(trained, runner.test_loop)
+    for note in trained.notes():
+        say(note)
+    say(f"Testing on {len(runner.test_loop.dataset)} images.")
+    runner.already_read = trained.checkpoint
+    del trained
+    runner.test()
+    _leave_process_group()

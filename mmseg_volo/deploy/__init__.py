@@ -1,0 +1,1 @@
+"""A trained model in use: the PyTorch backend of `Predictor`, and export."""

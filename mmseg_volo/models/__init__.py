@@ -1,0 +1,1 @@
+"""The segmentor, and how it is run on a device."""

@@ -1,0 +1,83 @@
+"""What a work dir holds, and which checkpoint it stands for."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mmseg_volo_lite.errors import UserError, listing
+from mmseg_volo_lite.files import read_json
+from mmseg_volo_lite.provenance import has_json_keys
+
+CONFIG = "config.py"
+HISTORY = "history.json"
+LAST = "last_checkpoint"
+METRICS = "metrics.json"
+REPORT = "report.html"
+# Version 1 wrote no headers, but these are particular to its files too.
+_SIGNS = {
+    CONFIG: rb"\A# Written by mmseg-volo|type='GuardedTrainLoop'(?s:.*)\nlauncher = 'none'\n",
+    LAST: rb"iter_\d+\.pth\Z",
+    REPORT: rb'content="mmseg_volo"|color: #1d2430; max-width: 1000px',
+}
+_JSON_KEYS = {HISTORY: ("loss", "mIoU", "best"), METRICS: ("mIoU", "mAcc", "aAcc", "IoU")}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether one of a work dir's files was written by `train` or `test`."""
+    if not path.is_file():
+        return False
+    if path.name in _JSON_KEYS:
+        return has_json_keys(path, *_JSON_KEYS[path.name])
+    return bool(re.search(_SIGNS[path.name], path.read_bytes()))
+
+
+def check_writable(folder: Path, *names: str) -> None:
+    """Raise if any of these files is there, and is somebody else's."""
+    if foreign := [
+        name for name in names if (folder / name).exists() and not is_ours(folder / name)
+    ]:
+        raise UserError(
+            f"{folder} holds {listing(foreign)}, which mmseg-volo did not write and would replace. "
+            "Choose another --work-dir, or move them away."
+        )
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By iteration, oldest first."""
+    matches = (re.fullmatch(r"iter_(\d+)\.pth", path.name) for path in folder.glob("iter_*.pth"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def best_checkpoint(folder: Path) -> Path | None:
+    """The one that `metrics.json` describes."""
+    name = read_json(folder / METRICS).get("checkpoint") if is_ours(folder / METRICS) else None
+    return next((path for path in checkpoints_in(folder).values() if path.name == name), None)
+
+
+def find_checkpoint(source: str | Path) -> str:
+    """A file or URL as it is; for a work dir, its best checkpoint or else its last."""
+    if not (folder := Path(source)).is_dir():
+        return str(source)
+    if not (saved := checkpoints_in(folder)):
+        raise UserError(f"{folder} holds no checkpoint (iter_N.pth). Name a work dir or a file.")
+    return str(best_checkpoint(folder) or saved[max(saved)])
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. The lock ends with its process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".mmseg-volo.lock")
+    try:
+        lock.acquire(timeout=6)  # the workers of a killed run take five seconds to notice
+    except Timeout as error:
+        raise UserError(
+            f"Another process is training in {folder}. Stop it, or change --work-dir."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""Triton's forms. Import them only where they run: Triton may not be installed."""

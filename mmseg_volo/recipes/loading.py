@@ -1,0 +1,81 @@
+"""From a config's name and the command line's flags to the config that runs, in one pass."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from mmseg_volo.recipes import fitting, protocol, schedule
+from mmseg_volo.recipes.draft import Draft, dataset_keys
+from mmseg_volo.recipes.options import apply_options
+from mmseg_volo.recipes.reading import read_config
+from mmseg_volo_lite.errors import blaming_config
+from mmseg_volo_lite.labels.scheme import Scheme
+
+
+def _start_from_scratch(draft: Draft, settings: Mapping[str, Any]) -> None:
+    draft.merge("", settings, "--from-scratch")
+    draft.merge("model", fitting.without_pretrained_backbone(draft.cfg.model), "--from-scratch")
+
+
+def load_config(
+    source: str | Path,
+    *,
+    data_root: Path | None = None,
+    iters: int | None = None,
+    from_scratch: bool = False,
+    amp: bool = False,
+    compile: bool = False,
+    tta: bool = False,
+    test_split: bool = False,
+    trained_on: Scheme | None = None,
+    trained_as: Config | None = None,
+    testing: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> Config:
+    """Read a config, apply the flags and then the options, and work out what follows from them.
+
+    Whatever an option names keeps its value. All changes are listed in the result's `adjustments`.
+
+    Args:
+        source: a file or a shipped name.
+        trained_on: what a checkpoint says of its data.
+        trained_as: the config that a checkpoint was trained with.
+        testing: leave out the `--amp` and `--compile` that a run was trained with.
+    """
+    with blaming_config(f"the config {source}"):
+        draft = read_config(source)
+        scratch_settings = draft.cfg.pop("from_scratch", {})
+        if trained_as:
+            protocol.follow_checkpoint(draft, trained_as)
+        if data_root:
+            fitting.move_data(draft, data_root)
+        if from_scratch:
+            _start_from_scratch(draft, scratch_settings)
+        if iters is not None:
+            schedule.rescale(draft, iters)
+        if test_split:
+            fitting.use_test_split(draft)
+        for name, wanted in dict(amp=amp, compile=compile).items():
+            if testing:
+                draft.undo(f"--{name}")
+            if wanted and not draft.get(name):
+                draft.set(name, True, f"--{name}")
+
+        apply_options(draft, options or {})
+
+        for dataset in map(draft.get, dataset_keys(draft.cfg)):
+            if dataset.get("data_root"):
+                dataset.data_root = str(Path(str(dataset.data_root)).expanduser().absolute())
+        fitting.fit_model(draft, trained_on)
+        fitting.fit_padding(draft)
+        schedule.fit_schedule(draft)
+        if (
+            draft.get("model.backbone.type") == "VOLO"
+            and draft.get("model.type") == "EncoderDecoder"
+        ):
+            draft.set("model.type", "FusedEncoderDecoder", "VOLO, whose inputs must be padded")
+        if tta:
+            protocol.use_views(draft)
+    return draft.freeze()
