@@ -1,7 +1,6 @@
 """`export`: one window's model as ONNX, checked before it is kept."""
 
 import json
-import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,45 +10,20 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.special import logit
-from torch import Tensor, nn
+from torch import Tensor
 
 from mmseg_volo.deploy.trained import Trained
-from mmseg_volo.models.segmentor import FusedEncoderDecoder
+from mmseg_volo.deploy.window import WindowModel
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import replacing
-from mmseg_volo_lite.images.decoding import Decoded
-from mmseg_volo_lite.images.reading import GAP
 from mmseg_volo_lite.labels.scheme import Scheme
+from mmseg_volo_lite.predict.onnx_file import OnnxFile, checksum
+from mmseg_volo_lite.predict.onnx_network import open_session
 
 MAX_PIXELS = 2048 * 1024
 _TOLERANCE = 1e-3  # of the logits' norm; rounding gives about 1e-6
-
-
-class _Window(nn.Module):
-    """Pixel values as the files hold them, to logits of the same size."""
-
-    def __init__(self, model: Any, scheme: Scheme) -> None:
-        super().__init__()
-        self.model, self.image_format = model, scheme.image_format
-
-    def forward(self, image: Tensor) -> Tensor:
-        model, preprocessor = self.model, self.model.data_preprocessor
-        if self.image_format.dtype != "uint8":
-            filler = image.new_tensor(self.image_format.mean)[:, None, None]
-            image = image.where((image.abs() < GAP) & (image != Decoded.no_data), filler)
-        if image.shape[1] == 3 and not preprocessor.channel_conversion:
-            image = image.flip(1)  # this model was fed BGR
-        if hasattr(preprocessor, "mean"):
-            image = (image - preprocessor.mean) / preprocessor.std
-        padded = model.pad(image) if isinstance(model, FusedEncoderDecoder) else image
-        logits = F.interpolate(
-            model(padded), padded.shape[2:], mode="bilinear", align_corners=model.align_corners
-        )
-        if logits.shape[1] == 1:  # one sigmoid: the first class wins below its threshold
-            logits = torch.cat(
-                [torch.full_like(logits, logit(model.decode_head.threshold)), logits], 1
-            )
-        return logits[..., : image.shape[2], : image.shape[3]]
+# A graph for any size is recorded on the first of these, and must also be right on the others.
+_OTHER_SIZES = ((131, 97), (45, 70), (64, 128), (32, 35))
 
 
 def _window_size(cfg: Any, size: Sequence[int] | None) -> tuple[int, ...]:
@@ -73,51 +47,78 @@ def _is_our_export(path: Path) -> bool:
         return b"\n\x0clabel_values\x12" in file.read()
 
 
+def _noise(scheme: Scheme, count: int, size: Sequence[int]) -> Tensor:
+    """(count, bands, H, W) values that are spread like those of the model's images."""
+    images = scheme.image_format
+    noise = torch.randn(count, *size, images.bands, generator=torch.Generator().manual_seed(0))
+    return (noise * torch.tensor(images.std) + torch.tensor(images.mean)).permute(0, 3, 1, 2)
+
+
+def _full_size(window: WindowModel, image: Tensor, scores: Tensor) -> Tensor:
+    """What the output `logits` must be."""
+    segmentor, padded_size = window.segmentor, window.network_input(image).shape[2:]
+    logits = F.interpolate(
+        scores, padded_size, mode="bilinear", align_corners=segmentor.align_corners
+    )
+    if segmentor.out_channels == 1:
+        logits[:, 0] = logit(segmentor.decode_head.threshold)
+    return logits[..., : image.shape[2], : image.shape[3]]
+
+
+def _distance(session: Any, window: WindowModel, image: Tensor) -> float:
+    """How far the session's outputs are from PyTorch's, relative to their norm, at worst."""
+    scores, distances = window(image), []
+    names = [output.name for output in session.get_outputs()]
+    for name, got in zip(names, session.run(names, {"image": image.contiguous().numpy()})):
+        want = scores if name == "scores" else _full_size(window, image, scores)
+        if got.shape != want.shape:
+            return np.inf
+        distances.append((torch.from_numpy(got) - want).norm() / want.norm())
+    return torch.stack(distances).max().item()
+
+
+def _any_size_model(window: WindowModel, scheme: Scheme, size: tuple[int, ...]) -> Any:
+    """The model, if it can be written so that it agrees with PyTorch at all sizes. Else None."""
+    from mmseg_volo.deploy.graph.model import onnx_model
+
+    probes = [_noise(scheme, 2, other) for other in _OTHER_SIZES]
+    try:
+        model = onnx_model(window, scheme, size, probes[0], any_size=True)
+        session = open_session(OnnxFile(model.SerializeToString()).for_any_size(), "cpu")
+        agrees = all(_distance(session, window, probe) < _TOLERANCE for probe in probes)
+    except Exception:  # a foreign network, the exporter and the runtime each refuse in their way
+        return None
+    if not agrees:
+        return None
+    model.metadata_props.add(key="any_size", value=checksum(model.graph.SerializeToString()))
+    return model
+
+
+@torch.no_grad()
 def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tuple[tuple, float]:
     """Write `out`. Returns the input's shape, and ONNX Runtime's relative distance from PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("Export needs the ONNX packages: pip install onnx onnxruntime onnxscript")
-    import onnxruntime
+    from mmseg_volo.deploy.graph.model import onnx_model
 
     if out.exists() and not _is_our_export(out):
         raise UserError(f"--out {out} exists and is no export of ours. Name another file.")
-    scheme = trained.scheme()
-    images = scheme.image_format
-    shape = (images.bands, *_window_size(trained.cfg, size))
-    window = _Window(trained.model("cpu"), scheme).eval().requires_grad_(False)
-    noise = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
-    probe = (
-        noise * torch.tensor(images.std)[:, None, None] + torch.tensor(images.mean)[:, None, None]
-    )
+    scheme, size = trained.scheme(), _window_size(trained.cfg, size)
+    window = WindowModel(trained.model("cpu")).eval().requires_grad_(False)
+    probe = _noise(scheme, 2, size)
+    model = _any_size_model(window, scheme, size)
+    if model is None:
+        model = onnx_model(window, scheme, size, probe, any_size=False)
 
-    for name in "torch.onnx", "onnxscript", "onnx_ir":
-        logging.getLogger(name).setLevel(logging.ERROR)
-    program = torch.onnx.export(
-        window,
-        (probe[:2],),
-        input_names=["image"],
-        output_names=["logits"],
-        dynamic_shapes=({0: "batch"},),  # height and width stay fixed, so runtimes refuse others
-        optimize=False,  # slow, and runtimes do the same when they load the file
-        verbose=False,
-    )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+    model.metadata_props.add(key="spec", value=getattr(trained, "spec_json", lambda: "{}")())
     described = dict(classes=scheme.classes, palette=scheme.palette, label_values=scheme.values)
-    program.model.metadata_props.update(
-        {k: json.dumps(v, ensure_ascii=False) for k, v in described.items()}
-    )
-    content = program.model_proto.SerializeToString()
+    for key, value in described.items():
+        model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
+    content = model.SerializeToString()
 
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = 3
-    session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
-    distance = 0.0
-    for batch in probe[:2], probe[2:]:
-        want = window(batch)
-        got = torch.from_numpy(session.run(None, {"image": batch.numpy()})[0])
-        distance = max(((got - want).norm() / want.norm()).item(), distance)
+    session, distance = open_session(content, "cpu"), 0.0
+    for batch in probe, probe[1:]:
+        distance = max(_distance(session, window, batch), distance)
         if not distance < _TOLERANCE:
             raise UserError(
                 f"ONNX Runtime's logits differ from PyTorch's by {distance:.1e}, so {out} was not "
@@ -125,4 +126,4 @@ def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tu
             )
     with replacing(out) as file:
         file.write(content)
-    return shape, distance
+    return (scheme.image_format.bands, *size), distance

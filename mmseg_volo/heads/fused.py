@@ -18,7 +18,8 @@ from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
 
 
-def _ends_in_batch_norm_relu(module: ConvModule) -> bool:
+def ends_in_batch_norm_relu(module: ConvModule) -> bool:
+    """Whether these two follow its convolution."""
     relu = module.with_activation and type(module.activate) is nn.ReLU
     return relu and type(module.norm) in BATCH_NORMS
 
@@ -27,7 +28,7 @@ def _finish(module: ConvModule, x: Tensor) -> Tensor:
     """All that `module` does after its convolution's product."""
     if module.conv.bias is not None:
         x = x + module.conv.bias
-    if _ends_in_batch_norm_relu(module):
+    if ends_in_batch_norm_relu(module):
         return batch_norm_relu(x, module.norm)
     planes = module.norm(to_planes(x)) if module.with_norm else to_planes(x).clone()
     return to_pixels(module.activate(planes) if module.with_activation else planes)
@@ -35,7 +36,7 @@ def _finish(module: ConvModule, x: Tensor) -> Tensor:
 
 def _pointwise(module: ConvModule, x: Tensor) -> Tensor:
     weight = module.conv.weight.flatten(1)
-    if _ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm):
+    if ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm):
         scale, shift = running_affine(module.norm)
         return linear_relu(x, weight * scale[:, None], shift)
     return _finish(module, cheap(linear, x, weight))

@@ -1,0 +1,140 @@
+"""The whole graph: from `image` to `scores` and `logits`."""
+
+from itertools import islice
+from typing import Any
+
+import onnx
+import torch
+from mmseg.models import EncoderDecoder
+from onnx import helper
+from scipy.special import logit
+from torch import Tensor
+
+from mmseg_volo.backbones.base import MIN_SIDE, Backbone
+from mmseg_volo.backbones.transnext import TransNeXt
+from mmseg_volo.backbones.volo import VOLO
+from mmseg_volo.deploy.graph import heads, transnext, volo
+from mmseg_volo.deploy.graph.builder import OPSET, Graph, Value, concatenate
+from mmseg_volo.deploy.graph.layers import resize, size_of, to_planes
+from mmseg_volo.deploy.graph.recorded import Part, record
+from mmseg_volo.deploy.window import WindowModel
+from mmseg_volo.heads.decoders import FusedSegformerHead, FusedUPerHead
+from mmseg_volo.heads.fused import covers_segformer_head, covers_uper_head
+from mmseg_volo.heads.neck import PyramidNeck
+from mmseg_volo.layers.forms import is_observed
+from mmseg_volo.models.segmentor import FusedEncoderDecoder
+from mmseg_volo_lite.images.decoding import Decoded
+from mmseg_volo_lite.images.reading import GAP
+from mmseg_volo_lite.labels.scheme import Scheme
+
+_IR_VERSION = 9  # the oldest that has `OPSET`
+
+
+def _normalised(image: Value, preprocessor: Any, scheme: Scheme) -> Value:
+    images = scheme.image_format
+    if images.dtype != "uint8":
+        is_marked = image.op("Equal", float(Decoded.no_data))
+        is_data = (image.op("Abs") < GAP) & is_marked.op("Not")
+        image = is_data.op("Where", image, torch.tensor(images.mean).float()[:, None, None])
+    if images.bands == 3 and not preprocessor.channel_conversion:
+        image = image.take([2, 1, 0], 1)  # this model was fed BGR
+    if hasattr(preprocessor, "mean"):
+        image = (image - preprocessor.mean) / preprocessor.std
+    return image
+
+
+def _padded(image: Value, segmentor: Any) -> Value:
+    """`FusedEncoderDecoder.pad`."""
+    if not isinstance(segmentor, FusedEncoderDecoder):
+        return image
+    if not isinstance(segmentor.backbone, Backbone):
+        return image
+    divisor = segmentor.backbone.size_divisor
+    below, right = (
+        ((side + (divisor - 1)) // divisor * divisor).op("Max", MIN_SIDE) - side
+        for side in size_of(image)
+    )
+    return image.op("Pad", image.join(0, 0, 0, 0, 0, 0, below, right))
+
+
+def _parts(segmentor: Any) -> list[Part]:
+    """The networks that the segmentor runs in turn. One with steps of its own is a single part."""
+    if type(segmentor) not in (EncoderDecoder, FusedEncoderDecoder):
+        return [Part(segmentor, takes_image=True)]
+    rest = [segmentor.neck] if segmentor.with_neck else []
+    return [
+        Part(segmentor.backbone, takes_image=True),
+        *(Part(network, takes_image=False) for network in [*rest, segmentor.decode_head]),
+    ]
+
+
+def _written(network: Any, maps: list[Value]) -> list[Value] | None:
+    """The outputs of one of our networks. None for any other, or one that was changed."""
+    kind = type(network)
+    if kind not in (VOLO, TransNeXt, PyramidNeck, FusedUPerHead, FusedSegformerHead):
+        return None
+    if is_observed(network) or not network.blueprint.matches(network):
+        return None
+    if kind in (VOLO, TransNeXt):
+        stages = (volo.stages if kind is VOLO else transnext.stages)(network, maps[0])
+        needed = list(islice(stages, max(network.out_indices) + 1))
+        return [to_planes(needed[index]) for index in network.out_indices]
+    if kind is PyramidNeck:
+        return volo.pyramid_neck(network, maps)
+    if not heads.has_usual_layers(network):
+        return None
+    if kind is FusedUPerHead:
+        return heads.uper_head(network, maps) if covers_uper_head(network) else None
+    return heads.segformer_head(network, maps) if covers_segformer_head(network) else None
+
+
+def _scores(window: WindowModel, padded: Value, example: Tensor, any_size: bool) -> Value:
+    maps, examples = [padded], [window.network_input(example)]
+    for part in _parts(window.segmentor):
+        maps = _written(part.network, maps) or record(part, maps, examples, any_size)
+        examples = part(examples)
+    (scores,) = maps
+    if examples[0].shape[1] > 1:
+        return scores
+    return concatenate([scores.op("Shape").op("ConstantOfShape"), scores], 1)
+
+
+def _logits(scores: Value, image: Value, padded: Value, segmentor: Any) -> Value:
+    if segmentor.out_channels == 1:  # one sigmoid: the first class wins below its threshold
+        shifts = torch.tensor([logit(segmentor.decode_head.threshold), 0.0])
+        scores = scores + shifts[:, None, None]
+    logits = resize(scores, size_of(padded), segmentor.align_corners)
+    return logits.op("Slice", [0, 0], image.join(*size_of(image)), [2, 3])
+
+
+def _declared(name: str, *shape: int | None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+
+
+@torch.no_grad()
+def onnx_model(
+    window: WindowModel, scheme: Scheme, size: tuple[int, ...], example: Tensor, any_size: bool
+) -> onnx.ModelProto:
+    """The model, with an input that is declared to be of `size`.
+
+    Args:
+        example: (N, bands, H, W) pixel values, on which networks that are not ours are recorded.
+        any_size: whether those must suit sizes other than the example's.
+    """
+    graph, segmentor = Graph(), window.segmentor
+    image = Value(graph, "image")
+    padded = _padded(_normalised(image, segmentor.data_preprocessor, scheme), segmentor)
+    scores = _scores(window, padded, example, any_size)
+    graph.rename(scores, "scores")
+    graph.prefix = "logits/"  # so that a loader that needs only the scores can leave these out
+    graph.rename(_logits(scores, image, padded, segmentor), "logits")
+
+    classes = len(scheme.classes)
+    inputs = [_declared("image", scheme.image_format.bands, *size)]
+    outputs = [_declared("logits", classes, *size), _declared("scores", classes, None, None)]
+    return helper.make_model(
+        helper.make_graph(graph.nodes, "window", inputs, outputs, graph.weights),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="mmseg-volo",
+    )
