@@ -14,6 +14,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=lite $(BIN)/lint-imports
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU found.')"
@@ -23,10 +24,10 @@ gpu-check: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: setup.py _mmseg_volo_startup.py | $(BIN)/python
+.venv/installed: setup.py lite/pyproject.toml _mmseg_volo_startup.py | $(BIN)/python
 	$(BIN)/pip install -e .
 	touch $@
 
-.venv/installed-dev: setup.py _mmseg_volo_startup.py | $(BIN)/python
+.venv/installed-dev: setup.py lite/pyproject.toml _mmseg_volo_startup.py | $(BIN)/python
 	$(BIN)/pip install -e '.[dev,onnx]'
 	touch $@ .venv/installed

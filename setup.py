@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -15,6 +16,13 @@ class BuildWithStartupHook(build_py):
         # Copied beside the .pth file, which may run before an editable install's own does.
         self.copy_file("_mmseg_volo_startup.py", str(Path(target, "_mmseg_volo_startup.py")))
         Path(target, "mmseg_volo.pth").write_text("import _mmseg_volo_startup\n")
+
+
+def _lite_requirements():
+    """This wheel includes the lite package. MMCV wants OpenCV with windows; ONNX is an extra."""
+    lite = tomllib.loads(Path("lite/pyproject.toml").read_text(encoding="utf-8"))
+    needed = (name.replace("-headless", "") for name in lite["project"]["dependencies"])
+    return [name for name in needed if not name.startswith("onnxruntime")]
 
 
 setup(
@@ -39,7 +47,7 @@ setup(
     python_requires=">=3.11,<3.14",
     packages=[
         *find_packages(include=["mmseg_volo*"]),
-        *find_packages("lite"),
+        *find_packages("lite", include=["mmseg_volo_lite*"]),
         "mmseg_volo.configs",
     ],
     py_modules=["_mmseg_volo_startup"],
@@ -51,31 +59,23 @@ setup(
     },
     include_package_data=False,
     install_requires=[
+        *_lite_requirements(),
         "torch>=2.9,<2.15",
         "mmsegmentation==1.2.2",
         "mmengine==0.10.7",
         "mmcv-lite==2.1.0",
-        "opencv-python>=4.12,<6",
         "ftfy>=6",  # mmseg imports this and regex without declaring them
         "regex",
         "filelock>=3.12",
         "huggingface_hub>=1",
-        "imagecodecs>=2025.3",
-        "jinja2>=3.1",
-        "kornia-rs>=0.2,<0.3",
-        "numpy>=2,<3",
-        "pillow>=11",
-        "pyyaml>=6",
         "safetensors>=0.5",
-        "scipy>=1.13",
-        "tifffile>=2025.3",
-        "tqdm>=4.66",
     ],
     extras_require={
         "onnx": ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.5"],
         "dev": [
             "cityscapesscripts>=2.2",
             "hypothesis>=6",
+            "import-linter>=2.3",
             "mypy>=2.5,<2.6",
             "pytest>=8",
             "pytest-xdist>=3",

@@ -130,11 +130,8 @@ def test_volo_windows_are_padded_and_cropped():
 
 
 def test_a_stride_that_leaves_gaps_is_refused():
-    model = build(
-        "demo", options={"model.test_cfg.mode": "slide", "model.test_cfg.stride": (200, 9)}
-    )
     with pytest.raises(UserError, match="stride"):
-        model.eval().predict(torch.zeros(1, 3, 64, 64))
+        build("demo", options={"model.test_cfg.mode": "slide", "model.test_cfg.stride": (200, 9)})
 
 
 @pytest.mark.parametrize("name", PAIRS[::2])

@@ -2,6 +2,9 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
 
 class UserError(ValueError):
@@ -14,6 +17,16 @@ class Stopped(BaseException):
     def __init__(self, signal_number: int, message: str) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def import_full_package(module: str, user: str) -> ModuleType:
+    """A module of `mmseg_volo`, which `user` needs, and which a lite install does not have."""
+    if not find_spec("mmseg_volo") or not find_spec("torch"):
+        raise UserError(
+            f"{user} needs PyTorch and the full package. Run `pip install .` in the repository, in "
+            "an environment of its own, or use an exported .onnx file here."
+        )
+    return import_module(f"mmseg_volo.{module}")
 
 
 def listing(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:

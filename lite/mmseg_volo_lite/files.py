@@ -10,6 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
 from mmseg_volo_lite.errors import UserError, listing
 
 IMAGE_SUFFIXES = {
@@ -18,13 +22,14 @@ IMAGE_SUFFIXES = {
     *(".jp2", ".j2k", ".j2c", ".jpx", ".jpf", ".pgm", ".ppm", ".pbm", ".pnm", ".tga"),
     *(".heic", ".heif"),  # not decodable, but photos all the same: refused by name, not skipped
 }
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".wmv")
 _UNREAD_SUFFIXES = (
     *(".dcm", ".dicom", ".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mrc"),  # medicine
     *(".czi", ".nd2", ".lif", ".lsm", ".oib", ".vsi", ".ndpi", ".scn", ".mrxs", ".dm3", ".dm4"),
     *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef"),  # cameras
     *(".img", ".vrt", ".ecw", ".sid", ".ntf", ".bil", ".bsq", ".fits", ".fit"),  # earth and sky
     *(".jxl", ".jxr", ".exr", ".hdr", ".pfm", ".psd", ".xcf", ".pcx", ".qoi", ".npy", ".npz"),
-    *(".mp4", ".mov", ".avi", ".mkv", ".webm"),
+    *_VIDEO_SUFFIXES,  # `predict` alone reads these
 )
 _LITTER = ("__MACOSX", "@eaDir", "lost+found")
 _PARTIAL = ".partial"
@@ -39,7 +44,13 @@ def is_unread_image_name(name: str) -> bool:
     return name[0] != "." and name.lower().endswith(_UNREAD_SUFFIXES)
 
 
-def _files_below(folder: Path, is_wanted: Callable[[str], bool]) -> list[Path]:
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(_VIDEO_SUFFIXES)
+
+
+def files_below(folder: Path, is_wanted: Callable[[str], bool]) -> list[Path]:
+    """The files in and below `folder` whose names are wanted, sorted, without archivers' litter."""
+
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read the folder {error.filename}: {error.strerror}.")
 
@@ -56,12 +67,12 @@ def _files_below(folder: Path, is_wanted: Callable[[str], bool]) -> list[Path]:
 
 def image_files(folder: Path) -> list[Path]:
     """The images in and below `folder`, sorted, without hidden files and archivers' litter."""
-    return _files_below(folder, is_image_name)
+    return files_below(folder, is_image_name)
 
 
 def unread_images(folder: Path) -> list[Path]:
     """The files that `image_files` passes over although they look like images."""
-    return _files_below(folder, is_unread_image_name)
+    return files_below(folder, is_unread_image_name)
 
 
 def passed_over(paths: Sequence[Path]) -> str:
@@ -123,6 +134,32 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
                 os.fsync(folder)
             finally:
                 os.close(folder)
+
+
+@contextmanager
+def replacing_path(path: Path) -> Iterator[Path]:
+    """Like `replacing`, for libraries that want a path. What they put beside it is removed."""
+    with _naming_write_errors(path):
+        folder = _beside(path)
+        folder.mkdir()
+        try:
+            yield (partial := folder.absolute() / f".file{path.suffix}")
+            partial.replace(path)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_png(
+    path: Path, values: np.ndarray, palette: np.ndarray | None = None, note: str = ""
+) -> None:
+    """(H, W) uint8, as grey or with a (256, 3) palette."""
+    image, comments = Image.fromarray(values), PngInfo()
+    if palette is not None:
+        image.putpalette(palette.tobytes())
+    if note:
+        comments.add_text("Comment", note)
+    with replacing(path, durable=False) as file:
+        image.save(file, "PNG", compress_level=3, pnginfo=comments)
 
 
 def is_vacant(path: Path) -> bool:

@@ -1,6 +1,8 @@
 """Work on many files at once, with a progress bar and bounded memory."""
 
 import os
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +12,7 @@ from tqdm import tqdm
 
 from mmseg_volo_lite.errors import UserError, listing
 
+_SECONDS_BETWEEN_LINES = 5
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -21,6 +24,21 @@ def cores() -> int:
 def progress(items: Iterable[Item], title: str, total: int, *, show: bool = True) -> Iterable[Item]:
     """A bar on a terminal; nothing in a log file."""
     return tqdm(items, title, total, leave=False, unit="image", disable=None if show else True)
+
+
+def long_progress(
+    parts: Iterable[Item], title: str, total: int, size_of: Callable[[Item], int]
+) -> Iterator[Item]:
+    """Progress within one file that takes a while: a bar, or a line now and then in a log."""
+    with tqdm(None, title, total or None, leave=False, delay=2, disable=None) as bar:
+        done, last_line = 0, time.monotonic()
+        for part in parts:
+            done += size_of(part)
+            bar.update(size_of(part))
+            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                print(f"{title}: {done / max(total, done):.0%}", file=sys.stderr, flush=True)
+                last_line = time.monotonic()
+            yield part
 
 
 def each(

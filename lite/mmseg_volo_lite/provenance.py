@@ -10,6 +10,7 @@ from mmseg_volo_lite.errors import UserError
 
 PREDICTED = "predicted by mmseg_volo"  # a comment in each mask and overlay
 _NOTE = re.compile(rf"{PREDICTED}(?: from ([0-9a-f]{{8}}) ([0-9a-f]{{8}}))?".encode())
+_REACH = 2**20  # from either end of a file: TIFF and MP4 files can have the note late
 
 
 def _fingerprints(image: Path) -> tuple[str, str]:
@@ -29,7 +30,9 @@ def check_replaceable(path: Path, image: Path) -> None:
     if not path.is_file():
         return
     with path.open("rb") as file:
-        note = _NOTE.search(file.read(4096))
+        head = file.read(_REACH)
+        file.seek(max(path.stat().st_size - _REACH, 0))
+        note = _NOTE.search(head + file.read())
     if not note:
         raise UserError(f"{path} exists and is no prediction of ours. Write elsewhere.")
     if note[1] and not any(

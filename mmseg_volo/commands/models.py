@@ -1,6 +1,5 @@
 """The commands that read a config but start no run."""
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from mmseg.registry import MODELS
 from mmseg_volo.data.building import build_dataset, label_readers
 from mmseg_volo.data.datasets import folders_of, is_plain_folders, scheme_of
 from mmseg_volo.data.steps import with_ignored
-from mmseg_volo.deploy.predict import Predictor
 from mmseg_volo.deploy.trained import Trained
 from mmseg_volo.recipes.catalogue import PUBLISHED, config_names, config_path
 from mmseg_volo.recipes.draft import SPLITS, dataset_keys, value_at
@@ -21,6 +19,7 @@ from mmseg_volo.recipes.loading import load_config
 from mmseg_volo.recipes.options import parse_options
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.labels.scheme import IGNORED
+from mmseg_volo_lite.predict.predictor import is_exported
 from mmseg_volo_lite.prepare.check import check_folders, check_pairs
 from mmseg_volo_lite.tables import table_text
 
@@ -70,25 +69,14 @@ def check(args: Namespace) -> None:
         raise UserError(f"Faults found: {len(faults)}, listed above.")
 
 
-def predict(args: Namespace) -> None:
-    options = parse_options(args.cfg_options)
-    predictor = Predictor(args.config, args.checkpoint, tta=args.tta, amp=args.amp, options=options)
-    for note in predictor.notes:
-        print(note)
-    done, faults = predictor.write(args.inputs, args.out)
-    if done:
-        print(
-            f"Wrote {done} masks to {args.out / 'masks'}, and overlays to {args.out / 'overlays'}."
-        )
-    if faults:
-        print("\n".join(faults), file=sys.stderr)
-        raise UserError(f"Inputs that got no mask: {len(faults)}, listed above.")
-
-
 def export(args: Namespace) -> None:
     from mmseg_volo.deploy.export import export
 
-    trained = Trained.read(args.config, args.checkpoint, options=parse_options(args.cfg_options))
+    if is_exported(args.checkpoint or args.model):
+        raise UserError(
+            f"{args.checkpoint or args.model} is exported already. Give its checkpoint."
+        )
+    trained = Trained.read(args.model, args.checkpoint, options=parse_options(args.cfg_options))
     shape, distance = export(trained, args.out, args.size)
     print(
         f"Wrote {args.out}, which takes images of shape (N, {', '.join(map(str, shape))}). "

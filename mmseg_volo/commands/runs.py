@@ -12,11 +12,11 @@ from torch import distributed
 from mmseg_volo.deploy.trained import Trained
 from mmseg_volo.engine.progress import say
 from mmseg_volo.engine.runner import OWN_RUN, SegRunner
-from mmseg_volo.models.work_dir import CONFIG, checkpoints_in
 from mmseg_volo.recipes.draft import describe
 from mmseg_volo.recipes.loading import load_config
 from mmseg_volo.recipes.options import parse_options
-from mmseg_volo_lite.errors import UserError, listing
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.work_dir import CONFIG, checkpoints_in
 
 # The user has asked for these changes in so many words.
 _EXPECTED = ("--amp", "--cfg-options", "--compile", "--from-scratch", "--iters", "--split", "--tta")
@@ -27,7 +27,8 @@ def _build_runner(cfg: Config, args: Namespace) -> SegRunner:
     config = Path(cfg.filename)
     default = cfg.get("work_dir") or Path("work_dirs", config.stem)
     is_chosen = any(word.startswith("work_dir=") for word in args.cfg_options)
-    if config.name == CONFIG and checkpoints_in(config.parent) and not is_chosen:
+    is_a_runs = config.name == CONFIG or config in checkpoints_in(config.parent).values()
+    if is_a_runs and checkpoints_in(config.parent) and not is_chosen:
         default = config.parent  # wherever the run has been moved to
     cfg.work_dir = str(Path(args.work_dir or default).absolute())
     cfg.launcher = args.launcher
@@ -68,26 +69,12 @@ def train(args: Namespace) -> None:
     _leave_process_group()
 
 
-def _check_same_data(trained: Trained, loop: Any) -> None:
-    stored, own = trained.stored_scheme, loop.scheme
-    if stored and stored.classes != own.classes:
-        raise UserError(
-            f"{trained.source} was trained on the classes {listing(stored.classes)}, but the data "
-            f"set has {listing(own.classes)}. Check --data-root."
-        )
-    if stored and str(stored.image_format) != str(own.image_format):
-        raise UserError(
-            f"{trained.source} takes images with {stored.image_format}, but the data set's have "
-            f"{own.image_format}. Check --data-root."
-        )
-
-
 def test(args: Namespace) -> None:
     if args.split == "test" and not (args.out or args.show_dir):
         raise UserError("--split test has no labels to score. Give --out, to write its masks.")
     options = parse_options(args.cfg_options)
     trained = Trained.read(
-        args.config,
+        args.model,
         args.checkpoint,
         data_root=args.data_root,
         tta=args.tta,
@@ -98,14 +85,15 @@ def test(args: Namespace) -> None:
     )
     cfg = trained.cfg
     if not cfg.get("test_dataloader"):
-        raise UserError(f"{args.config} has no test_dataloader.")
+        raise UserError(f"{args.model} has no test_dataloader.")
     cfg.load_from = trained.source
     outputs = dict(out=args.out, show_dir=args.show_dir, show=args.wait_time if args.show else None)
     cfg.test_cfg = dict(cfg.get("test_cfg") or {}) | {
         k: v for k, v in outputs.items() if v is not None
     }
     runner = _build_runner(cfg, args)
-    _check_same_data(trained, runner.test_loop)
+    if trained.stored_scheme:
+        runner.test_loop.scheme.check_fits(trained.stored_scheme, trained.source)
     for note in trained.notes():
         say(note)
     say(f"Testing on {len(runner.test_loop.dataset)} images.")

@@ -1,6 +1,7 @@
 """Any config's data set, built with our readers and with its labels checked before a run."""
 
 from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from mmseg.registry import DATASETS
 from mmseg_volo.data.datasets import SegFolders
 from mmseg_volo.data.steps import ReadLabels, all_steps, use_our_steps
 from mmseg_volo_lite.errors import UserError, blaming_config, listing
+from mmseg_volo_lite.images.places import read_place
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
 from mmseg_volo_lite.parallel import each
+from mmseg_volo_lite.predict.spec import Resolution, Size, TrainedScale
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:
@@ -56,28 +59,43 @@ def build_dataset(cfg: Mapping, ignored: Collection[int] = (), ignore_index: int
     return dataset
 
 
-def check_labels(dataset: Any) -> None:
-    """Read every label file once, each on one rank, so that none stops the run hours later."""
+def _survey_part(part: Any, scheme: Scheme) -> list[tuple[Size, Resolution | None]]:
+    """Each rank reads its share of the label files. Returns all images' sizes and resolutions."""
     rank, ranks = get_dist_info()
-    for part in parts_of(dataset):
-        if not (readers := label_readers(part)):
+    infos = [part.get_data_info(index) for index in range(rank, len(part), ranks)]
+    infos = [info for info in infos if info.get("seg_map_path")]
+    is_own_data = isinstance(part, SegFolders) and not part.PUBLIC
+
+    def inspect(info: dict) -> tuple[np.ndarray, Size, Resolution | None]:
+        labels = scheme.read_labels(Path(info["seg_map_path"]))
+        place = read_place(Path(info["img_path"])) if is_own_data else None
+        return count_values(labels), labels.shape, place.resolution if place else None
+
+    faults, scales, pixels, example = [], [], np.zeros(256, int), None
+    for info, result in zip(infos, each(inspect, infos, "checking labels")):
+        if isinstance(result, UserError):
+            faults.append(str(result))
             continue
-        scheme = readers[0].scheme
-        files = [part.get_data_info(i).get("seg_map_path") for i in range(rank, len(part), ranks)]
-        paths = [Path(file) for file in files if file]
-        faults, pixels, example = [], np.zeros(256, int), None
+        pixels += result[0]
+        scales.append(result[1:])
+        example = example or (info["seg_map_path"] if result[0][IGNORED] else None)
+    all_faults, all_scales, all_pixels, examples = zip(
+        *all_gather_object((faults, scales, pixels, example))
+    )
+    if any(all_faults):
+        raise UserError(listing(list(chain(*all_faults)), 5, "\n"))
+    scheme.check_not_binary(np.sum(all_pixels, 0), next(filter(None, examples), None))
+    return list(chain(*all_scales)) if is_own_data else []
 
-        def count(path: Path, scheme: Scheme = scheme) -> np.ndarray:
-            return count_values(scheme.read_labels(path))
 
-        for path, counts in zip(paths, each(count, paths, "checking labels")):
-            if isinstance(counts, UserError):
-                faults.append(str(counts))
-            else:
-                pixels += counts
-                example = example or (path if counts[IGNORED] else None)
-        of_ranks = all_gather_object((faults, pixels, example))
-        if faults := [fault for own, _, _ in of_ranks for fault in own]:
-            raise UserError(listing(faults, 5, "\n"))
-        example = next((own for _, _, own in of_ranks if own), None)
-        scheme.check_not_binary(np.sum([own for _, own, _ in of_ranks], 0), example)
+def survey(*datasets: Any) -> TrainedScale | None:
+    """Read every label file once, so that none stops the run hours later.
+
+    Returns the scale of the images, unless they are of a public or a stock data set, which keeps
+    its own protocol.
+    """
+    scales = []
+    for part in chain(*map(parts_of, datasets)):
+        if readers := label_readers(part):
+            scales += _survey_part(part, readers[0].scheme)
+    return TrainedScale.measured(*zip(*scales)) if scales else None

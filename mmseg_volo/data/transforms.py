@@ -10,51 +10,29 @@ from mmcv.transforms import BaseTransform, Compose
 from mmengine.registry import TRANSFORMS
 from mmseg.datasets.transforms import PhotoMetricDistortion
 
+from mmseg_volo_lite.images.resizing import (
+    by_four_bands,
+    fit_factor,
+    halved_towards,
+    scaled,
+    shrink_factor,
+    smoothly_resized,
+)
 from mmseg_volo_lite.labels.scheme import IGNORED, count_values
+from mmseg_volo_lite.predict.spec import ResizeRule
 
 
-def fit_factor(size: Sequence[int], scale: Sequence[int]) -> float:
-    """How much to scale an image so that its long and short sides fit those of `scale`."""
-    return min(max(scale) / max(size), min(scale) / min(size))
-
-
-def shrink_factor(size: Sequence[int], scale: Sequence[int], min_side: int) -> float:
-    """Like `fit_factor`, but it enlarges only as far as a short side of `min_side`."""
-    return min(fit_factor(size, scale), max(min_side / min(size), 1))
-
-
-def _scaled(size: Sequence[int], factor: float) -> tuple[int, ...]:
-    return tuple(max(int(side * factor + 0.5), 1) for side in size)
-
-
-def _by_four_bands(operation: Any, image: np.ndarray) -> np.ndarray:
-    """Some of OpenCV's operations take no more."""
-    image = np.atleast_3d(image)
-    parts = [operation(image[..., band : band + 4]) for band in range(0, image.shape[2], 4)]
-    return np.atleast_3d(parts[0]) if len(parts) == 1 else np.dstack(parts)
-
-
-def _halve_while_large(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """Bilinear sampling skips pixels when it shrinks by more than two, so average them first."""
-    while image.shape[0] > 2 * size[0] and image.shape[1] > 2 * size[1]:
-        half = (image.shape[1] // 2, image.shape[0] // 2)
-        image = _by_four_bands(lambda part, half=half: cv2.resize(part, half), image)
-    return image
-
-
-@TRANSFORMS.register_module()
-class ShrinkToFit(BaseTransform):
+@TRANSFORMS.register_module("ShrinkToFit")
+class ResizeIntoRange(BaseTransform):
     """Shrink an image to fit `scale`, or enlarge it to `min_side`, then scale it by `ratio`."""
 
-    def __init__(self, scale: Sequence[int], min_side: int = 0, ratio: float = 1.0) -> None:
-        self.scale, self.min_side, self.ratio = scale, min_side, ratio
+    def __init__(self, scale: Sequence[int] | int, min_side: int = 0, ratio: float = 1.0) -> None:
+        self.rule = ResizeRule("shrink", tuple(np.broadcast_to(scale, 2).tolist()), min_side, ratio)
 
     def transform(self, results: dict) -> dict:
         old = results["img"].shape[:2]
-        size = _scaled(old, shrink_factor(old, self.scale, self.min_side) * self.ratio)
-        image = _halve_while_large(results["img"], size)
-        image = _by_four_bands(lambda part: cv2.resize(part, size[::-1]), image)
-        return results | dict(img=image, img_shape=size)
+        size = scaled(old, self.rule.factors(old))
+        return results | dict(img=smoothly_resized(results["img"], size), img_shape=size)
 
 
 @TRANSFORMS.register_module()
@@ -89,8 +67,8 @@ class RandomScaleCrop(BaseTransform):
         low, high = self.ratio_range
         ratio = np.random.random_sample() * (high - low) + low
         if self.enlarge:
-            return _scaled(old, fit_factor(old, [int(side * ratio) for side in self.scale]))
-        return _scaled(old, shrink_factor(old, self.scale, self.min_side) * ratio)
+            return scaled(old, fit_factor(old, [int(side * ratio) for side in self.scale]))
+        return scaled(old, shrink_factor(old, self.scale, self.min_side) * ratio)
 
     def _is_varied(self, labels: np.ndarray) -> bool:
         counts = count_values(labels)[:IGNORED]
@@ -135,7 +113,7 @@ class RandomScaleCrop(BaseTransform):
             corner, labels = self._draw_crop(results["gt_seg_map"], size)
         flip = np.random.random_sample() < self.flip_prob
         if not self.enlarge:
-            image = _halve_while_large(image, size)
+            image = halved_towards(image, size)
         down, across = np.divide(image.shape[:2], size)
         top, left = corner[0], corner[1] + flip * (labels.shape[1] - 1)
         to_source = np.array(
@@ -147,7 +125,7 @@ class RandomScaleCrop(BaseTransform):
         how: dict[str, Any] = dict(
             flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, borderMode=cv2.BORDER_REPLICATE
         )
-        crop = _by_four_bands(
+        crop = by_four_bands(
             lambda part: cv2.warpAffine(part, to_source, labels.shape[::-1], **how), image
         )
         labels = cv2.flip(labels, 1) if flip else labels

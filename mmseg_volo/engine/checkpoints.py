@@ -16,12 +16,14 @@ from mmseg_volo.engine.history import History
 from mmseg_volo.engine.metric import ExactIoUMetric
 from mmseg_volo.engine.progress import say, warn
 from mmseg_volo.engine.step import unwrapped
-from mmseg_volo.models.work_dir import CONFIG, LAST, METRICS, REPORT, checkpoints_in
+from mmseg_volo.recipes.describing import describe_model
 from mmseg_volo.recipes.text import PlainConfig
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.files import replacing, write_json, write_text
+from mmseg_volo_lite.labels.scheme import Scheme
 from mmseg_volo_lite.scoring.confusion import Confusion
 from mmseg_volo_lite.scoring.report import write_report
+from mmseg_volo_lite.work_dir import CONFIG, LAST, METRICS, REPORT, checkpoints_in
 
 FORMAT_VERSION = 1
 _REFUSED = dict(
@@ -58,6 +60,8 @@ def checkpoint_of(runner: Any, done: int) -> dict:
         cfg=runner.cfg.pretty_text,
         dataset_meta=runner.train_dataloader.dataset.metainfo,
     )
+    scheme, scale = Scheme.from_meta(meta["dataset_meta"]), getattr(runner, "trained_scale", None)
+    meta["spec"] = describe_model(runner.cfg, unwrapped(runner.model), scheme, scale).to_dict()
     checkpoint = dict(
         meta=meta,
         state_dict=unwrapped(runner.model).state_dict(),

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from mmseg_volo.models.work_dir import HISTORY, METRICS, best_checkpoint, checkpoints_in, is_ours
 from mmseg_volo_lite.files import read_json, write_json
+from mmseg_volo_lite.work_dir import HISTORY, METRICS, best_checkpoint, checkpoints_in, is_ours
 
 
 @dataclass

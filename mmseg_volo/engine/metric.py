@@ -17,7 +17,7 @@ from mmseg_volo_lite.labels.pairing import check_same_size
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
 from mmseg_volo_lite.scoring.confusion import Confusion, count_pairs
-from mmseg_volo_lite.scoring.pictures import data_url, photo_of, shrink
+from mmseg_volo_lite.scoring.drawing import data_url, photo_of, shrink
 
 _WORST_KEPT = 8
 _THUMBNAIL = 360

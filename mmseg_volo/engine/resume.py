@@ -11,11 +11,11 @@ from mmseg_volo.engine.checkpoints import FORMAT_VERSION
 from mmseg_volo.engine.optim import WarmupPolyLR
 from mmseg_volo.engine.progress import say, warn
 from mmseg_volo.engine.step import unwrapped
-from mmseg_volo.models.work_dir import checkpoints_in
 from mmseg_volo.recipes.reading import as_draft
 from mmseg_volo.weights import load_weights, read_checkpoint, tensors_of
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.images.reading import ImageFormat
+from mmseg_volo_lite.work_dir import checkpoints_in
 
 
 def newest_whole(folder: Path) -> tuple[str, dict] | None:

@@ -16,16 +16,24 @@ from mmengine.runner import Runner
 from torch import nn
 
 from mmseg_volo.compat import launching_on_cpus
-from mmseg_volo.data.building import check_labels
+from mmseg_volo.data.building import survey
 from mmseg_volo.engine.adoption import adopt
 from mmseg_volo.engine.fine_tuning import adapt_for_fine_tuning
 from mmseg_volo.engine.guard import guarded
+from mmseg_volo.engine.locking import locked
 from mmseg_volo.engine.progress import quieten, say
 from mmseg_volo.engine.resume import check_resumable, newest_whole, resume_from
 from mmseg_volo.engine.step import unwrapped
 from mmseg_volo.models.acceleration import compile_blocks
 from mmseg_volo.models.devices import avoid_waiting_for_gpu, pick_device
-from mmseg_volo.models.work_dir import (
+from mmseg_volo.recipes.fitting import without_downloads
+from mmseg_volo.recipes.text import PlainConfig
+from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
+from mmseg_volo_lite.errors import UserError, blaming_config, listing
+from mmseg_volo_lite.files import write_json
+from mmseg_volo_lite.predict.spec import TrainedScale
+from mmseg_volo_lite.scoring.report import write_report
+from mmseg_volo_lite.work_dir import (
     CONFIG,
     HISTORY,
     LAST,
@@ -34,14 +42,8 @@ from mmseg_volo.models.work_dir import (
     check_writable,
     checkpoints_in,
     find_checkpoint,
-    locked,
+    folder_for_test_results,
 )
-from mmseg_volo.recipes.fitting import without_downloads
-from mmseg_volo.recipes.text import PlainConfig
-from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
-from mmseg_volo_lite.errors import UserError, blaming_config, listing
-from mmseg_volo_lite.files import write_json
-from mmseg_volo_lite.scoring.report import write_report
 
 OWN_RUN = "work_dir"  # as `resume`: continue the work dir's run, and take `load_from` as its start
 
@@ -183,6 +185,13 @@ class SegRunner(Runner):
                 **{**self._randomness_cfg, "seed": self._resumed[1]["meta"]["seed"]}
             )
 
+    def _scale_of_images(self) -> TrainedScale | None:
+        """A new run reads all its labels for this. A resumed one has done so."""
+        if self._resumed:
+            return TrainedScale.of(self._resumed[1]["meta"].get("spec", {}).get("trained"))
+        loops = filter(None, (self.train_loop, self.val_loop))
+        return survey(*(loop.dataloader.dataset for loop in loops))
+
     def _maybe_compile(self, target: str) -> None:
         if options := self.cfg.get("compile"):
             compile_blocks(unwrapped(self.model), **(options if isinstance(options, dict) else {}))
@@ -201,18 +210,13 @@ class SegRunner(Runner):
             barrier()
             self._training = True
             self._find_run_to_resume(folder)
-            if not self._resumed:
-                for loop in filter(None, (self.train_loop, self.val_loop)):
-                    check_labels(loop.dataloader.dataset)
+            self.trained_scale = self._scale_of_images()
             # `config.py` describes the run, not this start of it.
             self.cfg.update(resume=False, launcher="none")
             return super().train()
 
     def test(self) -> dict:
-        folder = Path(self.work_dir)
-        if checkpoints_in(folder):  # training's own results stay
-            folder /= "test"
-        check_writable(folder, METRICS, REPORT)
+        folder = folder_for_test_results(Path(self.work_dir))
         self._training = False
         self._maybe_compile("test_step")
         metrics, metric = super().test(), self.test_loop.metric

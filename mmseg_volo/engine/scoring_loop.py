@@ -24,7 +24,7 @@ from mmseg_volo_lite.files import distinct_stems
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 from mmseg_volo_lite.parallel import progress
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
-from mmseg_volo_lite.scoring.pictures import photo_of, write_overlay
+from mmseg_volo_lite.scoring.drawing import overlaid, photo_of, write_overlay
 
 
 def ignored_labels(runner: Any) -> set[int]:
@@ -111,8 +111,7 @@ class ScoringLoop(BaseLoop):
                 path = Path(self.show_dir, f"{self.names[image]}.jpg")
                 write_overlay(path, rgb, mask, self.scheme, note)
             if self.show is not None:
-                overlay = rgb // 2 + self.scheme.paint(mask) // 2
-                self.runner.visualizer.show(overlay, image, self.show)
+                self.runner.visualizer.show(overlaid(rgb, mask, self.scheme), image, self.show)
 
     def _predict(self, batch: dict) -> list:
         model = unwrapped(self.runner.model)

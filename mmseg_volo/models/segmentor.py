@@ -1,14 +1,12 @@
 """The segmentor: batched sliding windows, and masks without full-size logits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice, product
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine.config import ConfigDict
-from mmengine.dataset import pseudo_collate
 from mmengine.registry import MODELS
 from mmengine.structures import PixelData
 from mmseg.models import EncoderDecoder
@@ -18,11 +16,19 @@ from mmseg.utils import SampleList
 from torch import Tensor, nn
 
 from mmseg_volo.backbones.base import MIN_SIDE, Backbone
-from mmseg_volo.models.logit_field import Axis, LazyLogits, LogitField, most_likely
+from mmseg_volo.models.arithmetic import LazyLogits, TorchArithmetic, full_logits, most_likely
 from mmseg_volo.models.replay import run_or_replay
-from mmseg_volo.ops.conv import to_pixels
+from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.weights import check_fit
 from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.predict.stitching import ScoreField, score_strips
+from mmseg_volo_lite.predict.windows import Axis, check_stride
+
+
+def has_plain_head(model: Any) -> bool:
+    """Whether a segmentor's head predicts by resizing its `forward`."""
+    head, steps = type(model.decode_head), ("predict", "predict_by_feat")
+    return all(getattr(head, name, None) is getattr(BaseDecodeHead, name) for name in steps)
 
 
 @MODELS.register_module()
@@ -36,9 +42,17 @@ class FusedEncoderDecoder(EncoderDecoder):
         self.test_cfg: Any = ConfigDict({"mode": "whole", **(self.test_cfg or {})})
         for key in self.test_cfg.keys() & {"crop_size", "stride"}:
             self.test_cfg[key] = tuple(np.broadcast_to(self.test_cfg[key], 2).tolist())
-        self._windows((MIN_SIDE, MIN_SIDE))  # so that bad ones are refused before training
+        if self.test_cfg.mode not in ("slide", "whole"):
+            raise UserError(
+                f"test_cfg.mode is {self.test_cfg.mode!r}; it must be 'slide' or 'whole'."
+            )
+        if self.test_cfg.mode == "slide":
+            for window, stride in zip(
+                *(self.test_cfg.get(k, (0, 0)) for k in ("crop_size", "stride"))
+            ):
+                check_stride(window, stride)
 
-    def _overrides(self, *methods: str) -> bool:
+    def overrides(self, *methods: str) -> bool:
         """Whether a subclass, or this very object, has its own form of any of these methods."""
         return any(
             name in vars(self)
@@ -46,11 +60,16 @@ class FusedEncoderDecoder(EncoderDecoder):
             for name in methods
         )
 
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The backbone takes sides that are a multiple of the first, and at least the second."""
+        is_ours = isinstance(self.backbone, Backbone)
+        return (self.backbone.size_divisor, MIN_SIDE) if is_ours else (1, 0)
+
     def padded_length(self, length: int) -> int:
         """The nearest side that the backbone takes whole."""
-        if not isinstance(self.backbone, Backbone):
-            return length
-        return max(length + -length % self.backbone.size_divisor, MIN_SIDE)
+        multiple, least = self.padding
+        return max(length + -length % multiple, least)
 
     def pad(self, x: Tensor, value: int = 0) -> Tensor:
         below, right = (self.padded_length(side) - side for side in x.shape[-2:])
@@ -67,7 +86,7 @@ class FusedEncoderDecoder(EncoderDecoder):
 
     def _scores(self, inputs: Tensor) -> Tensor:
         """The head's logits, at its own stride."""
-        if self._overrides("extract_feat"):
+        if self.overrides("extract_feat"):
             return self.decode_head(self.extract_feat(inputs))
         return run_or_replay([*self._encoder(), self.decode_head], inputs)
 
@@ -91,88 +110,56 @@ class FusedEncoderDecoder(EncoderDecoder):
     @property
     def has_plain_logits(self) -> bool:
         """Whether the model predicts by resizing its head's `forward`, as nearly all do."""
-        head = type(self.decode_head)
-        is_plain_head = all(
-            getattr(head, name) is getattr(BaseDecodeHead, name)
-            for name in ("predict", "predict_by_feat")
-        )
         steps = ("encode_decode", "slide_inference", "whole_inference")
-        return is_plain_head and not self._overrides(*steps)
+        return has_plain_head(self) and not self.overrides(*steps)
 
-    def _windows(self, size: Sequence[int]) -> list[tuple[int, list[int]]]:
-        """For each axis, the windows' length and where they start."""
-        cfg = self.test_cfg or {}
-        if cfg.get("mode", "whole") == "whole":
-            return [(length, [0]) for length in size]
-        if cfg["mode"] != "slide":
-            raise UserError(f"test_cfg.mode is {cfg['mode']!r}; it must be 'slide' or 'whole'.")
-        windows = []
-        crops, strides = (
-            np.broadcast_to(cfg.get(key, 0), 2).tolist() for key in ("crop_size", "stride")
-        )
-        for length, crop, stride in zip(size, crops, strides):
-            if not 0 < stride <= crop:
-                raise UserError(
-                    f"test_cfg.stride={strides} would leave gaps between windows of "
-                    f"crop_size={crops}. Use a stride from 1 to the crop size."
-                )
-            last = max(length - crop, 0)
-            windows.append((min(crop, length), [*range(0, last, stride), last]))
-        return windows
-
-    def _window_logits(self, image: Tensor, rows: Axis, columns: Axis) -> Iterator[Tensor]:
-        crops = (
-            image[:, top : top + rows.window, left : left + columns.window]
-            for top, left in product(rows.starts, columns.starts)
-        )
-        pixels_per_batch = 2**19 if image.is_cpu else 2**22
-        count = max(pixels_per_batch // (rows.padded_window * columns.padded_window), 1)
-        while batch := list(islice(crops, count)):
-            yield from to_pixels(self._scores(self.pad(torch.stack(batch))))
-
-    def logit_field(self, image: Tensor, meta: Mapping, *, read_once: bool = False) -> LogitField:
-        """The logits of a (C, H, W) input, with the padding, flip and resize in `meta` undone."""
-        padding = meta.get("img_padding_size", meta.get("padding_size", (0, 0, 0, 0)))
+    def _axis(self, axis: int, length: int, meta: Mapping) -> Axis:
+        """The windows along the rows (0) or the columns (1), and what `meta` asks to be undone."""
+        left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
         flip = meta.get("flip") and meta.get("flip_direction")
-        rows, columns = (
-            Axis(
-                length=length,
-                starts=tuple(starts),
-                window=window,
-                padded_window=self.padded_length(window),
-                margins=(margins[0], margins[1]),
-                flipped=flip in (direction, "diagonal"),
-                out_length=out_length,
-                align_corners=self.align_corners,
+        window = stride = length
+        if self.test_cfg["mode"] == "slide":
+            crop, stride = (
+                np.broadcast_to(self.test_cfg[k], 2)[axis] for k in ("crop_size", "stride")
             )
-            for length, (window, starts), margins, direction, out_length in zip(
-                image.shape[1:],
-                self._windows(image.shape[1:]),
-                (padding[2:], padding[:2]),
-                ("vertical", "horizontal"),
-                meta.get("ori_shape", image.shape[1:]),
-            )
+            check_stride(crop, stride)
+            window = min(int(crop), length)
+        return Axis(
+            length=length,
+            window=window,
+            stride=int(stride),
+            padded_window=self.padded_length(window),
+            out_length=meta["ori_shape"][axis] if "ori_shape" in meta else length,
+            align_corners=self.align_corners,
+            margins=(left, right) if axis else (top, bottom),
+            flipped=flip in ("horizontal" if axis else "vertical", "diagonal"),
         )
-        windows = self._window_logits(image, rows, columns)
-        strips = (torch.cat(list(islice(windows, len(columns.starts))), 1) for _ in rows.starts)
-        # A finished iterator frees the batch of logits that its last strip was cut from.
-        lazily = read_once and len(rows.starts) > 1
-        return LogitField(strips if lazily else list(strips), rows, columns)
+
+    def _run_windows(self, windows: list[Tensor]) -> Tensor:
+        return to_pixels(self._scores(self.pad(to_planes(torch.stack(windows)))))
+
+    def score_field(self, image: Tensor, meta: Mapping) -> ScoreField:
+        """The logits of a (C, H, W) input, with the padding, flip and resize in `meta` undone."""
+        rows, columns = (self._axis(axis, image.shape[1 + axis], meta) for axis in (0, 1))
+        pixels, arithmetic = image.permute(1, 2, 0), TorchArithmetic(image.device)
+        strips = score_strips(
+            lambda top, bottom: pixels[top:bottom], self._run_windows, rows, columns, arithmetic
+        )
+        return ScoreField(list(strips), rows, columns, arithmetic)
 
     def inference(self, inputs: Tensor, batch_img_metas: list[dict]) -> Tensor:
         if not self.has_plain_logits:
-            self._windows(inputs.shape[2:])
             return super().inference(inputs, batch_img_metas)
-        return torch.stack([self.logit_field(image, {}).logits() for image in inputs])
+        return torch.stack([full_logits(self.score_field(image, {})) for image in inputs])
 
     def predict(self, inputs: Tensor, data_samples: SampleList | None = None) -> SampleList:
-        has_own_steps = self._overrides("inference", "postprocess_result")
+        has_own_steps = self.overrides("inference", "postprocess_result")
         if has_own_steps or self.out_channels == 1 or not self.has_plain_logits:
             return super().predict(inputs, data_samples)
         samples = data_samples or [SegDataSample() for _ in inputs]
         for image, sample in zip(inputs, samples):
-            field = self.logit_field(image, sample.metainfo)
-            sample.pred_sem_seg = PixelData(data=most_likely([field])[None].long())
+            field = self.score_field(image, sample.metainfo)
+            sample.pred_sem_seg = PixelData(data=most_likely([field], image.device))
             sample.seg_logits = LazyLogits(field)
         return samples
 
@@ -190,29 +177,33 @@ class FusedEncoderDecoder(EncoderDecoder):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def _merged(model: Any, views: Iterator[SegDataSample]) -> SegDataSample:
+def probabilities_of(sample: SegDataSample) -> Tensor:
+    """(classes, H, W), from a prediction. One channel holds the second class's probability."""
+    scores = sample.seg_logits.data
+    return scores.softmax(0) if len(scores) > 1 else torch.cat([1 - scores, scores])
+
+
+def _merged(model: Any, views: Iterator[SegDataSample], with_probabilities: bool) -> SegDataSample:
     """The first view's sample, with the mask of all views' mean probabilities."""
-    samples, fields = [], []
-    total: Any = 0
-    for sample in views:
-        samples.append(sample)
-        if field := getattr(sample.seg_logits, "field", None):
-            fields.append(field)
-            continue
-        scores = sample.seg_logits.data  # already probabilities if there is one channel
-        total = total + (scores.softmax(0) if len(scores) > 1 else scores)
-        if len(samples) > 1:
-            del sample.seg_logits, sample.pred_sem_seg
-    if len(fields) == len(samples):
-        mask = most_likely(fields)
-    else:
-        total = sum((field.logits().softmax(0) for field in fields), total) / len(samples)
-        mask = total.argmax(0) if len(total) > 1 else total[0] > model.decode_head.threshold
-    samples[0].pred_sem_seg = PixelData(data=mask[None].long())
-    return samples[0]
+    first = next(views)
+    if getattr(first.seg_logits, "field", None) and not with_probabilities:
+        fields = [view.seg_logits.field for view in (first, *views)]
+        mask = most_likely(fields, first.pred_sem_seg.data.device)
+    else:  # the model's logits are full size, so they are added one view at a time
+        mean, count = probabilities_of(first), 1
+        for count, view in enumerate(views, 2):
+            mean = mean.lerp(probabilities_of(view), 1 / count)
+            del view.seg_logits, view.pred_sem_seg
+        by_threshold = model.out_channels == 1
+        mask = mean[1:] > model.decode_head.threshold if by_threshold else mean.argmax(0, True)
+        first.probabilities = mean
+    first.pred_sem_seg = PixelData(data=mask.long())
+    return first
 
 
-def merged_views(model: Any, step: Callable[[dict], SampleList], batch: dict) -> SampleList:
+def merged_views(
+    model: Any, step: Callable[[dict], SampleList], batch: dict, with_probabilities: bool = False
+) -> SampleList:
     """Run `step` on each view of each image, in a batch that `TestTimeAug` or ours has made."""
     merged = []
     for image in range(len(batch["inputs"][0])):
@@ -220,14 +211,5 @@ def merged_views(model: Any, step: Callable[[dict], SampleList], batch: dict) ->
             {key: [content[view][image]] for key, content in batch.items()}
             for view in range(len(batch["inputs"]))
         )
-        merged.append(_merged(model, (step(view)[0] for view in views)))
+        merged.append(_merged(model, (step(view)[0] for view in views), with_probabilities))
     return merged
-
-
-@torch.no_grad()
-def segment(model: EncoderDecoder, item: dict) -> Tensor:
-    """The (H, W) uint8 mask of one output of a test pipeline, over its views if it has any."""
-    batch: Any = pseudo_collate([item])
-    has_views = isinstance(item["inputs"], list)
-    (result,) = merged_views(model, model.test_step, batch) if has_views else model.test_step(batch)
-    return result.pred_sem_seg.data[0].byte()

@@ -12,21 +12,7 @@ from torch import Tensor
 
 from mmseg_volo.ops.backend import exporting, tracing
 from mmseg_volo.ops.cpu.memory import PIECE, constant, empty, is_large
-
-
-def bilinear_matrix(size_in: int, size_out: int, align_corners: bool = False) -> sparse.csr_array:
-    """(size_out, size_in): what bilinear `F.interpolate` does to one axis."""
-    rows = np.arange(size_out)
-    if align_corners:
-        source = rows * (size_in - 1) / max(size_out - 1, 1)
-    else:
-        source = ((rows + 0.5) * size_in / size_out - 0.5).clip(0, size_in - 1)
-    low = source.astype(int)
-    columns = np.concatenate([low, np.minimum(low + 1, size_in - 1)])
-    weights = np.concatenate([1 - (source - low), source - low])
-    matrix = sparse.csr_array((weights, (np.tile(rows, 2), columns)), (size_out, size_in))
-    matrix.eliminate_zeros()
-    return matrix
+from mmseg_volo_lite.images.resizing import bilinear_matrix
 
 
 def tap_tables(matrix: sparse.csr_array, at_least: int = 1) -> tuple[np.ndarray, np.ndarray]:

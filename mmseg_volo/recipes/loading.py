@@ -20,7 +20,7 @@ def _start_from_scratch(draft: Draft, settings: Mapping[str, Any]) -> None:
 
 
 def load_config(
-    source: str | Path,
+    source: str | Path | Draft,
     *,
     data_root: Path | None = None,
     iters: int | None = None,
@@ -39,13 +39,14 @@ def load_config(
     Whatever an option names keeps its value. All changes are listed in the result's `adjustments`.
 
     Args:
-        source: a file or a shipped name.
+        source: a file or a shipped name, or one that has been read.
         trained_on: what a checkpoint says of its data.
         trained_as: the config that a checkpoint was trained with.
         testing: leave out the `--amp` and `--compile` that a run was trained with.
     """
-    with blaming_config(f"the config {source}"):
-        draft = read_config(source)
+    name = source.cfg.filename if isinstance(source, Draft) else source
+    with blaming_config(f"the config {name}"):
+        draft = source if isinstance(source, Draft) else read_config(source)
         scratch_settings = draft.cfg.pop("from_scratch", {})
         if trained_as:
             protocol.follow_checkpoint(draft, trained_as)
@@ -57,11 +58,11 @@ def load_config(
             schedule.rescale(draft, iters)
         if test_split:
             fitting.use_test_split(draft)
-        for name, wanted in dict(amp=amp, compile=compile).items():
+        for flag, wanted in dict(amp=amp, compile=compile).items():
             if testing:
-                draft.undo(f"--{name}")
-            if wanted and not draft.get(name):
-                draft.set(name, True, f"--{name}")
+                draft.undo(f"--{flag}")
+            if wanted and not draft.get(flag):
+                draft.set(flag, True, f"--{flag}")
 
         apply_options(draft, options or {})
 

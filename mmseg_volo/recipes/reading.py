@@ -81,8 +81,9 @@ def _migrate_version_1(cfg: Config) -> None:
 
 
 def as_draft(cfg: Config, filename: str | None = None) -> Draft:
-    # Through `to_dict`, so that entries which the file set to one object are separate.
-    cfg = PlainConfig(cfg.to_dict(), filename=filename)
+    # Through `to_dict`, so that entries which the file set to one object are separate. Without
+    # a text, MMEngine would read the file, which may be a checkpoint.
+    cfg = PlainConfig(cfg.to_dict(), cfg_text=" ", filename=filename)
     if "adjustments" not in cfg:
         _migrate_version_1(cfg)
     if cfg.get("data_preprocessor"):  # the Runner does the same

@@ -12,7 +12,15 @@ from typing import Any
 from mmengine.config.utils import MODULE2PACKAGE
 from mmengine.logging import print_log
 from mmengine.registry import FUNCTIONS, Registry
-from mmseg.registry import MODELS, TASK_UTILS, TRANSFORMS, VISUALIZERS
+from mmseg.registry import (
+    DATA_SAMPLERS,
+    DATASETS,
+    METRICS,
+    MODELS,
+    TASK_UTILS,
+    TRANSFORMS,
+    VISUALIZERS,
+)
 
 from mmseg_volo_lite.errors import UserError
 
@@ -20,6 +28,11 @@ from mmseg_volo_lite.errors import UserError
 _NAMING_KEYS = ("type", "resize_type", "collate_fn")
 # Keys that choose other programs to read files with, or to send results to.
 _BACKEND_KEYS = ("backend_args", "file_client_args", "decode_backend")
+
+
+_ADVICE = "Give the model's config file as well, if you have one that you trust."
+# A data set only reads the files that these name.
+_DATA_KEYS = ("data_root", "img_path", "seg_map_path", "ann_file", "img_suffix", "seg_map_suffix")
 
 
 def _value_of(node: ast.expr | None) -> Any:
@@ -118,6 +131,8 @@ def _is_harmless(key: str, value: object, registries: Sequence[Registry]) -> boo
         return _is_openmmlab(value) or f"{value}.registry" in sys.modules
     if not isinstance(value, str):
         return isinstance(value, int | float)
+    if key in _DATA_KEYS and DATASETS in registries:
+        return "://" not in value
     if key == "class_weight":  # these two formats hold no code, unlike pickle and YAML
         return value.endswith((".npy", ".json")) and "://" not in value
     return not re.search(r"[./\\:]", value)  # a word: no function, file or address
@@ -127,6 +142,8 @@ def _unsafe_settings(value: Any, path: str, registries: Sequence[Registry]) -> I
     key = path.rpartition(".")[2]
     if key in _BACKEND_KEYS and value:
         yield f"{path}={value!r}"
+    elif key == "metainfo" and isinstance(value, dict):
+        return  # names and colours, which nothing is built from
     elif isinstance(value, dict):
         for name, item in value.items():
             yield from _unsafe_settings(item, f"{path}.{name}", registries)
@@ -149,17 +166,53 @@ def _without_first_weights(value: Any) -> Any:
     return kept
 
 
+def _stored_config(checkpoint: dict, source: str) -> dict[str, Any]:
+    texts = [holder[key] for holder, key in _places_of_text(checkpoint)]
+    config = _plain_data(texts[0]) if texts else None
+    if not config or "model" not in config:
+        raise UserError(f"{source} holds no config that is plain data. {_ADVICE}")
+    config["model"] = _without_first_weights(config["model"])
+    return config
+
+
+def _check_harmless(source: str, parts: dict[str, tuple[Any, list[Registry]]]) -> None:
+    for path, (part, registries) in parts.items():
+        if setting := next(_unsafe_settings(part, path, registries), None):
+            raise UserError(
+                f"The config in {source} was refused for {setting}. A checkpoint may name "
+                f"registered classes, but no other code, and no files or addresses. {_ADVICE}"
+            )
+
+
+def config_for_testing(checkpoint: dict, source: str) -> dict[str, Any]:
+    """The parts of the checkpoint's own config that our commands build from, if they are harmless.
+
+    `work_dir` and `adjustments` come too, unchecked, to be compared and nothing else.
+    """
+    config = _stored_config(checkpoint, source)
+    of_data = [DATASETS, TRANSFORMS, DATA_SAMPLERS, FUNCTIONS]
+    registries: dict[str, list[Registry]] = dict(
+        model=[MODELS, TASK_UTILS],
+        data_preprocessor=[MODELS],
+        tta=[MODELS],
+        tta_model=[MODELS],
+        test_pipeline=[TRANSFORMS],
+        tta_pipeline=[TRANSFORMS],
+        test_dataloader=of_data,
+        val_dataloader=of_data,
+        test_evaluator=[METRICS],
+    )
+    _check_harmless(source, {key: (config.get(key), own) for key, own in registries.items()})
+    kept = (*registries, "work_dir", "adjustments", "scaled_for", "balanced_as")
+    return {key: config[key] for key in kept if key in config} | dict(default_scope="mmseg")
+
+
 def config_for_inference(checkpoint: dict, source: str) -> dict[str, Any]:
     """The checkpoint's own config, if all that an inferencer builds from it is harmless.
 
     Those parts may hold numbers, plain words and the names of registered classes.
     """
-    texts = [holder[key] for holder, key in _places_of_text(checkpoint)]
-    config = _plain_data(texts[0]) if texts else None
-    advice = "Give the model's config file as well, if you have one that you trust."
-    if not config or "model" not in config:
-        raise UserError(f"{source} holds no config that is plain data. {advice}")
-    config["model"] = _without_first_weights(config["model"])
+    config = _stored_config(checkpoint, source)
     if isinstance(config.get("visualizer"), dict):  # where the training run sent its logs
         config["visualizer"].pop("vis_backends", None)
         config["visualizer"].pop("save_dir", None)
@@ -174,10 +227,5 @@ def config_for_inference(checkpoint: dict, source: str) -> dict[str, Any]:
             [TRANSFORMS],
         ),
     }
-    for path, (part, registries) in built_parts.items():
-        if setting := next(_unsafe_settings(part, path, registries), None):
-            raise UserError(
-                f"The config in {source} was refused for {setting}. A checkpoint may name "
-                f"registered classes, but no other code, and no files or addresses. {advice}"
-            )
+    _check_harmless(source, built_parts)
     return config

@@ -7,7 +7,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import init_default_scope
 from mmseg.datasets.transforms import PhotoMetricDistortion
 
-from mmseg_volo.data.transforms import FastPhotoMetricDistortion, RandomScaleCrop, ShrinkToFit
+from mmseg_volo.data.transforms import FastPhotoMetricDistortion, RandomScaleCrop, ResizeIntoRange
 from mmseg_volo_lite.prepare.shapes import draw_scene
 
 seeds = st.integers(0, 2**31)
@@ -55,7 +55,7 @@ def test_focused_crops_find_a_small_object_and_small_images_fill_a_crop():
     step = RandomScaleCrop((999, 999), (1, 1), (32, 32), enlarge=False, focus_prob=1)
     crops = [transformed(step, seed, labels[..., None], labels)[0] for seed in range(60)]
     assert 20 < sum(crop["gt_seg_map"].any() for crop in crops) < 40
-    assert ShrinkToFit((512, 128), 32)(dict(img=labels[:8, :12]))["img_shape"] == (32, 48)
+    assert ResizeIntoRange((512, 128), 32)(dict(img=labels[:8, :12]))["img_shape"] == (32, 48)
 
 
 @pytest.mark.parametrize("bands", [1, 5])
@@ -67,4 +67,4 @@ def test_shrunken_images_of_any_bands_stay_aligned_with_their_labels(bands):
         crop = transformed(step, seed, image, labels)[0]
         assert crop["img"].shape == (96, 96, bands)
         assert (crop["img"][..., -1].round() == crop["gt_seg_map"]).mean() > 0.96
-    assert ShrinkToFit((512, 128))(dict(img=image))["img"].shape == (128, 128, bands)
+    assert ResizeIntoRange((512, 128))(dict(img=image))["img"].shape == (128, 128, bands)

@@ -8,8 +8,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from mmseg_volo.models.work_dir import checkpoints_in
 from mmseg_volo.recipes.text import PlainConfig
+from mmseg_volo_lite.work_dir import checkpoints_in
 from tests.running import metrics, run, same_weights
 
 CLASSES = ["ground", "disc", "box", "triangle"]

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import tests.engine.faults  # noqa: F401
+from mmseg_volo.engine.locking import locked
 from mmseg_volo.engine.metric import ExactIoUMetric
-from mmseg_volo.models.work_dir import checkpoints_in, locked
+from mmseg_volo_lite.work_dir import checkpoints_in
 from tests.judging import distance
 from tests.running import ROOT, finish, metrics, refusal, run, same_weights, start, weights
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 from mmseg_volo import Predictor, UserError, config_path
 from mmseg_volo.models.segmentor import FusedEncoderDecoder
-from mmseg_volo.models.work_dir import checkpoints_in
+from mmseg_volo_lite.work_dir import checkpoints_in
 from tests.running import metrics, refusal, run, weights
 
 seen = {}
@@ -120,7 +120,7 @@ def test_a_bug_keeps_its_traceback_and_a_wrong_key_can_show_one(train, capsys, m
     words = train("model = dict(backbone=dict(depth=3))")
     assert "Traceback" not in refusal(capsys, *words)
     assert "Traceback" in refusal(capsys, *words, "--traceback")
-    monkeypatch.setattr(FusedEncoderDecoder, "_windows", lambda *_: {}["bug"])
+    monkeypatch.setattr(FusedEncoderDecoder, "_init_decode_head", lambda *_: {}["bug"])
     with pytest.raises(KeyError, match="bug"):
         run(*train())
 
@@ -130,7 +130,7 @@ def test_a_subclass_and_a_wrapper_are_called_for_each_pass_and_step(train, tmp_p
     assert run(*train(text, "train_cfg.micro_batch_size=2")) == 0
     assert (seen["passes"], seen["steps"], len(seen["batch"]["inputs"])) == (4, 2, 4)
     assert metrics(tmp_path)["IoU"]["ground"] == 0
-    assert (Predictor(tmp_path / "config.py", tmp_path)(np.zeros((40, 40, 3), "u1")) == 2).all()
+    assert (Predictor(tmp_path / "config.py", tmp_path)(np.zeros((90, 90, 3), "u1")) == 2).all()
 
 
 def test_save_best_and_other_metrics(train, tmp_path):
@@ -176,7 +176,7 @@ def test_a_loader_of_ones_own_serves_test_and_predict(train, shapes, tmp_path):
     plain = Predictor("demo", tmp_path, options={"test_pipeline.0.type": "LoadImageFromFile"})
     assert np.array_equal(plain(255 - np.array(Image.open(image))), want)
     with pytest.raises(UserError, match="loader of its own"):
-        Predictor("demo", tmp_path)(np.zeros((40, 40, 3), "u1"))
+        Predictor("demo", tmp_path)(np.zeros((90, 90, 3), "u1"))
 
 
 def test_layer_wise_decay(train):

@@ -1,14 +1,17 @@
 """The `mmseg-volo` command. Each command imports only what it needs: torch takes seconds."""
 
+import logging
 import signal
 import sys
 import traceback
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
-from mmseg_volo_lite.cli.parser import build_parser
-from mmseg_volo_lite.errors import Stopped, UserError
+from mmseg_volo_lite.allocator import keep_freed_memory
+from mmseg_volo_lite.cli.parser import parse
+from mmseg_volo_lite.errors import Stopped, UserError, import_full_package
 
 _OUT_OF_MEMORY = """Out of memory. These help, most with --cfg-options:
   --amp                                 half precision
@@ -27,8 +30,19 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in words)
 
 
+def _run(args: Namespace) -> int | None:
+    for name in "imagecodecs", "tifffile":  # they warn about colour profiles and private tags
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    keep_freed_memory()
+    if args.module.startswith("commands."):
+        module = import_full_package(args.module, f"`{args.command}`")
+    else:
+        module = import_module(f"{__name__}.{args.module}")
+    return getattr(module, args.command)(args)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(arguments)
+    args = parse(sys.argv[1:] if arguments is None else arguments)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     terminate = signal.signal(signal.SIGTERM, _stop)  # so that half-written files are removed
@@ -38,8 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore", FutureWarning)
             warnings.filterwarnings("ignore", module=r"(mmseg|mmengine|mmcv|torch)(\.|$)")
             warnings.filterwarnings("default", module=r"torch\.cuda$")  # about the driver or card
-            module, function = args.run.split(":")
-            return getattr(import_module(module), function)(args) or 0
+            return _run(args) or 0
     except (Stopped, KeyboardInterrupt) as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", signal.SIGINT)

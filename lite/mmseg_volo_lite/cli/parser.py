@@ -1,13 +1,18 @@
 """The commands and their flags."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "config": dict(metavar="CONFIG", help="a config file, or a name that `configs` lists"),
+    "model": dict(
+        metavar="MODEL",
+        help="a work dir (its best), a checkpoint or an .onnx file; or CONFIG CHECKPOINT",
+    ),
     "checkpoint": dict(
-        metavar="CHECKPOINT", help="a file, a URL, or a work dir (its best, else its last)"
+        nargs="?", metavar="CHECKPOINT", help="after a CONFIG: a file, URL or work dir"
     ),
     "--data-root": dict(type=Path, metavar="D", help="the data set's folder"),
     "--work-dir": dict(type=Path, metavar="W", help="where results go (default: work_dirs/CONFIG)"),
@@ -15,31 +20,28 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--compile": dict(action="store_true", help="compile the backbone with torch.compile"),
     "--tta": dict(action="store_true", help="average over scales and flips, as the papers do"),
     "--cfg-options": dict(
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="K=V",
-        help="change the config; applied last",
+        nargs="+", action="extend", default=[], metavar="K=V", help="change the config"
     ),
     "--launcher": dict(
         choices=["none", "pytorch", "slurm", "mpi"], default="none", help="what started the ranks"
     ),
 }
-_WITH_TORCH = "mmseg_volo.commands"
 _RUN_FLAGS = ("--data-root", "--work-dir", "--amp", "--compile", "--cfg-options", "--launcher")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each command."""
     parser = argparse.ArgumentParser(
         "mmseg-volo", description="Semantic segmentation with VOLO and TransNeXt."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(run: str, purpose: str, *shared: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(run.split(":")[1], help=purpose, description=purpose)
-        own.set_defaults(run=run)
-        for name in shared:
-            own.add_argument(name, **_ARGUMENTS[name])
+    def command(name: str, module: str, purpose: str, *shared: str) -> argparse.ArgumentParser:
+        """`module` has a function of the command's name. Those in `commands` need PyTorch."""
+        own = commands.add_parser(name, help=purpose, description=purpose)
+        own.set_defaults(command=name, module=module)
+        for argument in shared:
+            own.add_argument(argument, **_ARGUMENTS[argument])
         own.add_argument("--traceback", action="store_true", help="show where an error was raised")
         if "--launcher" in shared:  # `torch.distributed.launch` passes it
             own.add_argument(
@@ -47,18 +49,13 @@ def build_parser() -> argparse.ArgumentParser:
             )
         return own
 
-    add = command(f"{_WITH_TORCH}.runs:train", "train a model", "config", *_RUN_FLAGS).add_argument
+    add = command("train", "commands.runs", "train a model", "config", *_RUN_FLAGS).add_argument
     add("--iters", type=int, metavar="N", help="optimiser steps; rescales the schedule")
     add("--from-scratch", action="store_true", help="start without pretrained weights")
     add("--resume", action="store_true", help="continue the work dir's run, if it holds one")
 
     add = command(
-        f"{_WITH_TORCH}.runs:test",
-        "score a checkpoint",
-        "config",
-        "checkpoint",
-        *_RUN_FLAGS,
-        "--tta",
+        "test", "predicting", "score a model", "model", "checkpoint", *_RUN_FLAGS, "--tta"
     ).add_argument
     add("--split", choices=["val", "test"], default="val", help="`test` has no labels: use --out")
     add("--out", type=Path, metavar="O", help="write the masks here")
@@ -66,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--show", action="store_true", help="display each overlay")
     add("--wait-time", type=float, default=2, metavar="SECONDS", help="for --show (default: 2)")
 
-    add = command(f"{__package__}.data:score", "score saved masks against labels").add_argument
+    add = command("score", "data", "score saved masks against labels").add_argument
     add("predictions", type=Path, metavar="PREDICTIONS", help="a folder of masks")
     add("labels", type=Path, metavar="LABELS", help="a folder of label files with the same names")
     add("--dataset", required=True, help="ade20k, cityscapes, or a prepared data set's folder")
@@ -77,7 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--json", action="store_true", help="print what metrics.json would hold")
 
-    prepare = command(f"{__package__}.data:prepare", "make a data set from your images and masks")
+    prepare = command("prepare", "data", "make a data set from your images and masks")
     add = prepare.add_argument
     add("images", type=Path, metavar="IMAGES", help="a folder of images")
     add("masks", type=Path, metavar="MASKS", help="a folder of masks with matching names")
@@ -102,21 +99,30 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     command(
-        f"{_WITH_TORCH}.models:check",
+        "check",
+        "commands.models",
         "list every fault in a data set",
         "config",
         "--data-root",
         "--cfg-options",
     )
 
-    shared = ("config", "checkpoint", "--cfg-options")
+    shared = ("model", "--cfg-options")
     add = command(
-        f"{_WITH_TORCH}.models:predict", "write masks and overlays", *shared, "--tta", "--amp"
+        "predict", "predicting", "write masks and overlays", *shared, "--tta", "--amp"
     ).add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="image files, folders and globs")
+    add("inputs", nargs="+", metavar="INPUT", help="images, videos, folders and globs")
+    add(
+        "--scale",
+        choices=["keep", "fit"],
+        help="keep: objects are as large as in training; fit: the view is as wide as in training",
+    )
+    add("--confidence", action="store_true", help="also write the best class's probability")
     add("--out", type=Path, required=True, metavar="O", help="gets masks/ and overlays/")
 
-    add = command(f"{_WITH_TORCH}.models:export", "write the model as ONNX", *shared).add_argument
+    add = command(
+        "export", "commands.models", "write the model as ONNX", *shared, "checkpoint"
+    ).add_argument
     add("--out", type=Path, required=True, metavar="FILE", help="the .onnx file")
     add(
         "--size",
@@ -126,5 +132,13 @@ def build_parser() -> argparse.ArgumentParser:
         help="the input size (default: the crop size)",
     )
 
-    command(f"{_WITH_TORCH}.models:configs", "list the shipped configs")
-    return parser
+    command("configs", "commands.models", "list the shipped configs")
+    return parser, commands.choices
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Flags may stand between a command's other arguments."""
+    parser, commands = _build_parsers()
+    if words and words[0] in commands:
+        return commands[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)

@@ -1,12 +1,14 @@
 """From a file to its pixels as stored: any depth, any number of bands."""
 
 import io
-import logging
+import re
 import struct
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import imagecodecs
@@ -19,14 +21,12 @@ from PIL.ImageFile import ImageFile
 from mmseg_volo_lite.errors import UserError
 
 MAX_PIXELS = 2**28  # 16,384 x 16,384
+MAX_VALUES = 2**30
 MAX_BANDS = 256
-_ORIENTATION, _NO_DATA = 0x0112, 42113
+_ORIENTATION, _GDAL_TAGS, _NO_DATA = 0x0112, 42112, 42113
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000_STREAM = b"\xff\x4f\xff\x51"
 _JPEG_2000_STARTS = (b"\0\0\0\x0cjP  ", _JPEG_2000_STREAM)
-
-for _name in "imagecodecs", "tifffile":  # they warn about colour profiles and private tags
-    logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Decoded:
     from_array: bool = False  # a program saved an array, and gave no thought to how it looks
     pages: int = 1  # that the bands came from
     palette_entries: int = 0  # how many of `palette` the file lists; the rest is padding
+    class_values: tuple[int, ...] = ()  # in a GeoTIFF that `predict` wrote, of each class in turn
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -55,16 +56,17 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def check_size(name: object, height: int, width: int, bands: int = 1) -> None:
-    if not 0 < height * width <= MAX_PIXELS or height * width * bands > 4 * MAX_PIXELS:
+    if not 0 < height * width <= MAX_PIXELS or height * width * bands > MAX_VALUES:
         raise UserError(
             f"{name} is {width}x{height} pixels in {bands} bands. The limit is {MAX_PIXELS:,} "
-            f"pixels and {4 * MAX_PIXELS:,} values, and none may be empty: cut it into tiles."
+            f"pixels and {MAX_VALUES:,} values, and none may be empty. Cut it into tiles; "
+            "`predict` also takes it as a plain TIFF."
         )
     if bands > MAX_BANDS:
         raise UserError(f"{name} has {bands} bands, but the limit is {MAX_BANDS}.")
 
 
-def _open_header(path: Path) -> ImageFile:
+def _opened_in_memory(path: Path) -> ImageFile:
     """`Image.open` without Pillow's own size limit, which is global and lower than ours."""
     file = io.BytesIO(path.read_bytes())
     prefix = file.read(16)
@@ -120,7 +122,7 @@ def _avif_bits(content: bytes) -> int:
 
 
 def _with_pillow(path: Path) -> Decoded:
-    image = _open_header(path)
+    image = _opened_in_memory(path)
     check_size(path, image.height, image.width, len(image.getbands()))
     content = image.fp.getvalue()  # type: ignore[union-attr]
     # A phone's JPEG (MPO) carries previews and depth maps, and TIFF pages have been checked.
@@ -196,12 +198,22 @@ def _only_image(file: tifffile.TiffFile, path: Path) -> tifffile.TiffPageSeries:
     return first
 
 
-def _with_tifffile(path: Path) -> Decoded:
+def _class_values(page: tifffile.TiffPage) -> tuple[int, ...]:
+    listed = re.search(r'name="CLASS_VALUES">\[([-\d, ]+)\]', page.tags.valueof(_GDAL_TAGS, ""))
+    return tuple(map(int, listed[1].split(","))) if listed else ()
+
+
+def _with_tifffile(path: Path, with_pixels: bool = True) -> Any:
+    """Without pixels, None for a layout that cannot be read in strips."""
     with tifffile.TiffFile(path) as file:
         series = _only_image(file, path)
         page = series.keyframe
         kind, lossy = page.photometric, page.compression in (6, 7, 33007, 34892)
-        if kind not in (0, 1, 2, 3) and not (kind == 6 and lossy):  # CMYK, Lab and the like
+        is_usual = kind in (0, 1, 2, 3) or (kind == 6 and lossy)
+        is_plain = is_usual and len(series.pages) == 1 and not page.index and page.bitspersample > 1
+        if not with_pixels and not (is_plain and page.tags.valueof(_ORIENTATION, 1) == 1):
+            return None
+        if not is_usual:  # CMYK, Lab and the like
             if page.bitspersample > 8 or len(series.pages) > 1 or page.index:
                 raise UserError(f"{path} has deep or paged CMYK, Lab or the like. Save it as RGB.")
             return _with_pillow(path)
@@ -209,9 +221,12 @@ def _with_tifffile(path: Path) -> Decoded:
         if len(shape) > 3 or set(series.axes) & set("ZT"):
             raise UserError(f"{path} is a stack of shape {series.shape}. Save one image per file.")
         planar = series.axes[0] == "S" or (series.axes[-1] != "S" and shape[0] < shape[2])
-        check_size(path, *(shape[1:] + shape[:1] if planar else shape))
-        pixels = np.atleast_3d(series.asarray(maxworkers=1))
-        pixels = np.moveaxis(pixels, 0, 2) if planar else pixels
+        if with_pixels:
+            check_size(path, *(shape[1:] + shape[:1] if planar else shape))
+            pixels = np.atleast_3d(series.asarray(maxworkers=1))
+            pixels = np.moveaxis(pixels, 0, 2) if planar else pixels
+        else:
+            pixels = np.empty((0, 0, page.samplesperpixel), page.dtype)
         if pixels.dtype.kind == "c":
             raise UserError(f"{path} holds complex numbers. Save their magnitude, or two bands.")
         palette = None
@@ -235,17 +250,40 @@ def _with_tifffile(path: Path) -> Decoded:
             from_array=file.is_shaped or page.software.startswith("tifffile"),
             pages=pixels.shape[2] // page.samplesperpixel or 1,
             palette_entries=0 if palette is None else len(palette),
+            class_values=_class_values(page),
         )
+
+
+def is_tiff(start: bytes) -> bool:
+    """From a file's first eight bytes."""
+    return start.startswith(_TIFF_STARTS)
+
+
+def is_jpeg_2000(start: bytes) -> bool:
+    """From a file's first eight bytes."""
+    return start.startswith(_JPEG_2000_STARTS)
 
 
 def decode(path: Path) -> Decoded:
     """The one image in a file, with its numbers as stored, or a `UserError` that names the file."""
-    try:
+    with _naming_read_errors(path):
         with path.open("rb") as file:
             start = file.read(8)
-        if start.startswith(_TIFF_STARTS):
+        if is_tiff(start):
             return _with_tifffile(path)
-        return _jpeg_2000(path) if start.startswith(_JPEG_2000_STARTS) else _with_pillow(path)
+        return _jpeg_2000(path) if is_jpeg_2000(start) else _with_pillow(path)
+
+
+def tiff_header(path: Path) -> Decoded | None:
+    """What `decode` would give, but with no pixels. None if the file cannot be read in strips."""
+    with _naming_read_errors(path):
+        return _with_tifffile(path, with_pixels=False)
+
+
+@contextmanager
+def _naming_read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (UserError, MemoryError):
         raise
     except Image.UnidentifiedImageError as error:

@@ -122,7 +122,10 @@ def _as_viewed(decoded: Decoded, wanted: ImageFormat) -> Decoded:
     return decoded
 
 
-def _conform(decoded: Decoded, wanted: ImageFormat, name: object) -> np.ndarray:
+def conform(
+    decoded: Decoded, wanted: ImageFormat, name: object
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """(H, W, bands) uint8 or float32, in the file's band order with gaps filled; and `gaps_in`."""
     decoded = _as_viewed(decoded, wanted)
     # TIFF writers call any fourth band alpha, near-infrared included.
     pixels = colour_bands(decoded, keep_alpha=decoded.pixels.shape[2] == wanted.bands)
@@ -141,31 +144,33 @@ def _conform(decoded: Decoded, wanted: ImageFormat, name: object) -> np.ndarray:
         pixels = pixels.astype(np.float32)
         _check_scale(pixels, gaps, wanted, name)
         np.copyto(pixels, np.array(wanted.mean, np.float32), where=gaps)
-    pixels = np.ascontiguousarray(pixels)
-    return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if wanted.bands == 3 else pixels
+    return np.ascontiguousarray(pixels), gaps
+
+
+def conform_array(array: np.ndarray, wanted: ImageFormat) -> tuple[np.ndarray, np.ndarray | None]:
+    """`conform`, for an array that stands for a file's content: (H, W) or (H, W, bands), RGB."""
+    name = f"The array of shape {array.shape}"
+    if array.ndim not in (2, 3):
+        raise UserError(f"{name} is no image. Give (height, width) or (height, width, bands).")
+    pixels = np.atleast_3d(array)
+    check_size(name, *pixels.shape)
+    return conform(Decoded(pixels, alpha=pixels.shape[2] in (2, 4)), wanted, name)
 
 
 def read_image(source: Path | np.ndarray, wanted: ImageFormat) -> np.ndarray:
-    """(H, W, bands), uint8 or float32. Three bands come reversed (BGR), as stock pipelines expect.
-
-    An array stands for a file's content: (H, W) or (H, W, bands), RGB.
-    """
-    if not isinstance(source, np.ndarray):
-        return _conform(decode(source), wanted, source)
-    name = f"The array of shape {source.shape}"
-    if source.ndim not in (2, 3):
-        raise UserError(f"{name} is no image. Give (height, width) or (height, width, bands).")
-    pixels = np.atleast_3d(source)
-    check_size(name, *pixels.shape)
-    return _conform(Decoded(pixels, alpha=pixels.shape[2] in (2, 4)), wanted, name)
+    """The pixels of `conform`, with three bands reversed (BGR), as stock pipelines expect."""
+    if isinstance(source, np.ndarray):
+        pixels, _ = conform_array(source, wanted)
+    else:
+        pixels, _ = conform(decode(source), wanted, source)
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if wanted.bands == 3 else pixels
 
 
-def viewable(image: np.ndarray, image_format: ImageFormat) -> np.ndarray:
-    """What `read_image` gave, as 8-bit RGB for people to look at."""
+def viewable(pixels: np.ndarray, image_format: ImageFormat) -> np.ndarray:
+    """The pixels of `conform`, as 8-bit RGB for people to look at."""
     if image_format.is_photo:
-        return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
-    image = np.atleast_3d(image)[..., ::-1] if image_format.bands == 3 else np.atleast_3d(image)
+        return pixels.astype(np.uint8)
     shown = [0, 1, 2] if image_format.bands >= 3 else [0, 0, 0]
     mean, std = image_format.mean, image_format.std
-    bands = [((image[..., i] - np.float32(mean[i])) * (58 / std[i]) + 120) for i in shown]
+    bands = [((pixels[..., i] - np.float32(mean[i])) * (58 / std[i]) + 120) for i in shown]
     return np.dstack([band.clip(0, 255).astype(np.uint8) for band in bands])

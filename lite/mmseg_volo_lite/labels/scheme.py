@@ -1,21 +1,17 @@
 """A data set's classes, and how its label files number them."""
 
-import runpy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 import cv2
 import numpy as np
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from mmseg_volo_lite.errors import UserError, listing
-from mmseg_volo_lite.files import read_json, replacing
+from mmseg_volo_lite.files import read_json, write_png
 from mmseg_volo_lite.images.decoding import Decoded, decode
 from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.labels.masks import USE_PREPARE, Colour, numbers_in, read_mask
@@ -109,6 +105,26 @@ class Scheme:
                 f"which leaves one class and a perfect score. {USE_PREPARE}"
             )
 
+    @property
+    def source_numbers(self) -> tuple[int, ...]:
+        """Each class's value in the masks that were given to `prepare`, if those held numbers."""
+        firsts = [own[0] if own else None for own in self.sources.values] if self.sources else []
+        numbers = tuple(value for value in firsts if isinstance(value, int))
+        return numbers if len(set(numbers)) == len(self.classes) else self.values
+
+    def check_fits(self, trained_on: "Scheme", model: object) -> None:
+        """Raise unless a model that was trained on other data can be tested on these."""
+        if trained_on.classes != self.classes:
+            raise UserError(
+                f"{model} was trained on the classes {listing(trained_on.classes)}, but the data "
+                f"set has {listing(self.classes)}. Check --data-root."
+            )
+        if str(trained_on.image_format) != str(self.image_format):
+            raise UserError(
+                f"{model} takes images with {trained_on.image_format}, but the data set's have "
+                f"{self.image_format}. Check --data-root."
+            )
+
     def of_labels(self, path: Path) -> "Scheme":
         """Cityscapes' converted label files say so in their name."""
         if path.stem.endswith("_labelTrainIds"):
@@ -165,13 +181,7 @@ class Scheme:
         numbers[: len(self.values)], colours[list(self.values)] = self.values, self.palette
         if IGNORED not in self.values:
             colours[IGNORED] = ignored_colour(self.palette)
-        image = Image.fromarray(cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers))
-        image.putpalette(colours.tobytes())
-        comments = PngInfo()
-        if note:
-            comments.add_text("Comment", note)
-        with replacing(path, durable=False) as file:
-            image.save(file, "PNG", compress_level=3, pnginfo=comments)
+        write_png(path, cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers), colours, note)
 
     def paint(self, mask: np.ndarray) -> np.ndarray:
         """(H, W, 3) RGB, black where ignored."""
@@ -186,12 +196,8 @@ _CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28,
 @cache
 def public_scheme(name: str) -> Scheme:
     """The scheme of "ade20k" or "cityscapes", as downloaded."""
-    spec = find_spec("mmseg")
-    assert spec and spec.origin
-    # By path, since importing `mmseg.utils` would import torch, and `score` has no use for it.
-    tables = runpy.run_path(str(Path(spec.origin).parent / "utils" / "class_names.py"))
-    classes = [label.strip() for label in tables["get_classes"](name)]
-    meta: dict[str, Any] = dict(classes=classes, palette=tables["get_palette"](name))
+    colours = read_json(Path(__file__).with_name("public.json"))[name]
+    meta: dict[str, Any] = dict(classes=list(colours), palette=list(colours.values()))
     if name == "ade20k":
         return Scheme.from_meta(meta | dict(reduce_zero_label=True))
     ignored = sorted({*range(34), IGNORED} - set(_CITYSCAPES_IDS))

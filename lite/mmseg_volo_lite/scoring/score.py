@@ -53,10 +53,23 @@ def _pairs(predictions: Path, labels: Path) -> list[tuple[Path, Path]]:
     return pairing.pairs
 
 
+def _read_prediction(path: Path, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | None]:
+    """(H, W) numbers, as in the data set's label files, and where the image had no data."""
+    decoded = decode(path)
+    if not decoded.class_values:
+        return scheme.numbers_in(decoded, path), None
+    if len(decoded.class_values) != len(scheme.values):
+        raise UserError(f"{path} has {len(decoded.class_values)} classes. Check --dataset.")
+    stored, numbers = decoded.pixels[..., 0], np.full(decoded.pixels.shape[:2], IGNORED, np.uint8)
+    for value, number in zip(decoded.class_values, scheme.values):
+        numbers[stored == value] = number
+    return numbers, stored == decoded.no_data
+
+
 def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dict[str, _Tally]:
     """The tally of one label file and its prediction, for each form that the file may have."""
     label_path, path = pair
-    decoded, predicted = decode(label_path), scheme.numbers_in(decode(path), path)
+    decoded, (predicted, gaps) = decode(label_path), _read_prediction(path, scheme)
 
     def tally(form: str) -> _Tally:
         own = scheme.of_labels(label_path)
@@ -66,7 +79,7 @@ def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dic
             else:
                 truth, rows = scheme.source_labels(decoded, label_path), [*range(len(own.values))]
             check_same_size(label_path, truth.shape, path, predicted.shape)
-            counts = count_pairs(truth, predicted)
+            counts = count_pairs(*(x if gaps is None else x[~gaps] for x in (truth, predicted)))
             if form == PREPARED:
                 own.check_values(label_path, counts.sum(1), own.ignored)
             scheme.check_values(path, counts.sum(0), scheme.ignored)

@@ -13,8 +13,8 @@ from PIL import Image
 from benchmarks.baseline import build
 from mmseg_volo import Predictor
 from mmseg_volo.deploy.trained import Trained
-from mmseg_volo.models.logit_field import mean_probabilities
 from mmseg_volo.recipes.loading import load_config
+from mmseg_volo_lite.predict.stitching import decided
 from mmseg_volo_lite.prepare.shapes import draw_scene
 from tests.running import finish, metrics, refusal, run, start
 
@@ -26,12 +26,16 @@ def test_predict_keeps_going_and_overwrites_nothing(trained, tmp_path, capsys):
         Image.fromarray(draw_scene(seed)[0][: 20 + seed]).save(tmp_path / "in" / name)
     (tmp_path / "in/a/broken.png").write_bytes(b"not a picture")
     inputs = (tmp_path / "in/a", tmp_path / "in/b/*", tmp_path / "absent.png")
-    message = refusal(capsys, "predict", "demo", trained, *inputs, "--out", tmp_path / "out")
+    message = refusal(
+        capsys, "predict", "demo", trained, *inputs, "--out", tmp_path / "out", "--scale", "keep"
+    )
     assert "broken.png" in message and "absent.png" in message
     masks = {Image.open(path).height: path for path in tmp_path.glob("out/masks/**/*.png")}
     assert sorted(masks) == [20, 21, 22, 23] and masks[23].name == "y[1].v2.png"
     assert len(list(tmp_path.glob("out/overlays/**/*.jpg"))) == 4
-    assert np.array_equal(Predictor("demo", trained)(draw_scene(3)[0][:23]), Image.open(masks[23]))
+    assert np.array_equal(
+        Predictor(trained, scale="keep")(draw_scene(3)[0][:23]), Image.open(masks[23])
+    )
 
 
 def test_predictions_replace_predictions_but_never_labels(trained, shapes, tmp_path, capsys):
@@ -68,7 +72,7 @@ def test_tta_is_the_paper_s_loop_over_scales_and_flips():
         )
         views = (dict(inputs=[x], data_samples=[sample]) for x, sample in zip(*item.values()))
         fields = [ours.test_step(view)[0].seg_logits.field for view in views]
-        got = torch.cat(list(mean_probabilities(fields)))
+        got = torch.cat([band.probabilities for band in decided(fields, with_probabilities=True)])
     torch.testing.assert_close(got.permute(2, 0, 1), torch.cat(want).mean(0), atol=1e-5, rtol=1e-3)
 
 

@@ -1,11 +1,7 @@
 """What a work dir holds, and which checkpoint it stands for."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.files import read_json
@@ -66,18 +62,8 @@ def find_checkpoint(source: str | Path) -> str:
     return str(best_checkpoint(folder) or saved[max(saved)])
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out of `folder`. The lock ends with its process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".mmseg-volo.lock")
-    try:
-        lock.acquire(timeout=6)  # the workers of a killed run take five seconds to notice
-    except Timeout as error:
-        raise UserError(
-            f"Another process is training in {folder}. Stop it, or change --work-dir."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
+def folder_for_test_results(work_dir: Path) -> Path:
+    """Where `test` writes. Training's own results stay, and so does anything that is not ours."""
+    folder = work_dir / "test" if checkpoints_in(work_dir) else work_dir
+    check_writable(folder, METRICS, REPORT)
+    return folder

@@ -11,7 +11,8 @@ from PIL import Image
 
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import replacing
-from mmseg_volo_lite.images.reading import ImageFormat, read_image, viewable
+from mmseg_volo_lite.images.decoding import decode
+from mmseg_volo_lite.images.reading import ImageFormat, conform, viewable
 from mmseg_volo_lite.labels.scheme import Scheme
 
 _JPEG_SIDE = 65_500  # the format's limit
@@ -28,7 +29,7 @@ def shrink(picture: np.ndarray, side: int, how: int = cv2.INTER_AREA) -> np.ndar
 def photo_of(path: Path, image_format: ImageFormat, size: Sequence[int]) -> np.ndarray:
     """(*size, 3) RGB. Plain grey stands in for a file that only the user's own loader can read."""
     try:
-        rgb = viewable(read_image(path, image_format), image_format)
+        rgb = viewable(conform(decode(path), image_format, path)[0], image_format)
     except UserError:
         return np.full((*size, 3), 128, np.uint8)
     if rgb.shape[:2] == tuple(size):
@@ -36,9 +37,14 @@ def photo_of(path: Path, image_format: ImageFormat, size: Sequence[int]) -> np.n
     return cv2.resize(rgb, (size[1], size[0]), interpolation=cv2.INTER_AREA)
 
 
-def write_overlay(path: Path, rgb: np.ndarray, mask: np.ndarray, scheme: Scheme, note: str) -> None:
+def overlaid(rgb: np.ndarray, mask: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """(H, W, 3): the image with its mask's colours half on top."""
     colours = scheme.paint(mask)
-    overlay = shrink(cv2.addWeighted(rgb, 0.5, colours, 0.5, 0, colours), _JPEG_SIDE)
+    return cv2.addWeighted(rgb, 0.5, colours, 0.5, 0, colours)
+
+
+def write_overlay(path: Path, rgb: np.ndarray, mask: np.ndarray, scheme: Scheme, note: str) -> None:
+    overlay = shrink(overlaid(rgb, mask, scheme), _JPEG_SIDE)
     with replacing(path, durable=False) as file:
         Image.fromarray(overlay).save(file, "JPEG", quality=90, comment=note)
 

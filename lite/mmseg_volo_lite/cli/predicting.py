@@ -1,0 +1,71 @@
+"""`predict` and `test`, which take an exported file without PyTorch."""
+
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from mmseg_volo_lite.errors import UserError, import_full_package
+from mmseg_volo_lite.predict.predictor import Predictor, is_exported
+from mmseg_volo_lite.work_dir import checkpoints_in
+
+_SHIPPED_NAME = re.compile(r"demo|quickstart|(volo|transnext)_\w+")
+
+
+def _options(words: list[str]) -> dict[str, Any] | None:
+    if not words:
+        return None
+    return import_full_package("recipes.options", "--cfg-options").parse_options(words)
+
+
+def _is_config(word: str) -> bool:
+    """Whether the first argument of `predict` is a config, by its file or by a shipped name."""
+    path = Path(word)
+    if path.is_dir():
+        return not checkpoints_in(path) and bool(_SHIPPED_NAME.fullmatch(word))
+    return path.suffix in (".py", ".json", ".yaml", ".yml") or (
+        not path.exists() and bool(_SHIPPED_NAME.fullmatch(word))
+    )
+
+
+def predict(args: Namespace) -> None:
+    args.checkpoint = args.inputs.pop(0) if _is_config(args.model) else None
+    if not args.inputs:
+        raise UserError(f"{args.model} is a config, so give a checkpoint and then the images.")
+    settings = dict(
+        scale=args.scale, tta=args.tta, amp=args.amp, options=_options(args.cfg_options)
+    )
+    predictor = Predictor(args.model, args.checkpoint, **settings)
+    done, faults = predictor.write(args.inputs, args.out, confidence=args.confidence)
+    if done:
+        print(
+            f"Wrote {done} masks to {args.out / 'masks'}, and overlays to {args.out / 'overlays'}."
+        )
+    if faults:
+        print("\n".join(faults), file=sys.stderr)
+        raise UserError(f"Inputs that got no mask: {len(faults)}, listed above.")
+
+
+def _test_exported(args: Namespace) -> None:
+    from mmseg_volo_lite.scoring.testing import score_on_folder
+
+    flags = ("amp", "compile", "cfg_options", "show", "show_dir", "checkpoint")
+    if unused := [name for name in flags if getattr(args, name)] + ["split"] * (
+        args.split != "val"
+    ):
+        raise UserError(
+            f"{args.model} is an exported file, so `test` takes no {unused[0]} with it."
+        )
+    if not args.data_root:
+        raise UserError(f"{args.model} does not know where its data lie. Give --data-root.")
+    work_dir = args.work_dir or Path("work_dirs", Path(args.model).stem)
+    predictor = Predictor(args.model, tta=args.tta)
+    print(score_on_folder(predictor, args.data_root, Path(args.model).name, work_dir, args.out))
+
+
+def test(args: Namespace) -> None:
+    if is_exported(args.checkpoint or args.model):
+        return _test_exported(args)
+    user = f"The checkpoint {args.checkpoint or args.model}"
+    return import_full_package("commands.runs", user).test(args)

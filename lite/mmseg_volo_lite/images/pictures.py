@@ -1,0 +1,112 @@
+"""An image to predict on: in memory, or, for a large TIFF, read in strips."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.images.decoding import MAX_BANDS, MAX_PIXELS, Decoded, decode, tiff_header
+from mmseg_volo_lite.images.places import Place, opened_raster, place_of
+from mmseg_volo_lite.images.reading import ImageFormat, conform
+
+MAX_SIDE = 2**18  # of a scene
+_MOST_VALUES_IN_A_ROW = 2**21
+
+
+class Picture:
+    """Pixel values as a model takes them: in the file's band order, with gaps filled.
+
+    Args:
+        pixels: (H, W, bands).
+        gaps: (H, W, bands or 1), true where the file has no data.
+    """
+
+    place: Place | None = None
+    masked_raster: Any = None  # a rasterio data set that marks gaps in an alpha or mask band
+
+    def __init__(self, pixels: np.ndarray, gaps: np.ndarray | None = None) -> None:
+        self.pixels: np.ndarray | None = pixels
+        self.size: tuple[int, ...] = pixels.shape[:2]
+        self._gaps = gaps
+
+    def _read(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
+        assert self.pixels is not None
+        return self.pixels[top:bottom], None if self._gaps is None else self._gaps[top:bottom]
+
+    def rows(self, top: int, bottom: int) -> np.ndarray:
+        """(bottom - top, W, bands)."""
+        return self._read(top, bottom)[0]
+
+    def rows_and_gaps(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray]:
+        """These rows, and (bottom - top, W) flags for the pixels with no data in any band."""
+        pixels, gaps = self._read(top, bottom)
+        empty: Any = np.zeros(pixels.shape[:2], bool) if gaps is None else gaps.all(2)
+        if self.masked_raster:
+            window = (top, bottom), (0, self.size[1])
+            empty |= self.masked_raster.read_masks(1, window=window) == 0
+        return pixels, empty
+
+
+class _Scene(Picture):
+    def __init__(self, path: Path, raster: Any, header: Decoded, wanted: ImageFormat) -> None:
+        self.pixels, self.size = None, raster.shape
+        self._path, self._raster, self._header = path, raster, header
+        height, width, bands = raster.height, raster.width, raster.count
+        if (
+            max(height, width) > MAX_SIDE
+            or width * bands > _MOST_VALUES_IN_A_ROW
+            or bands > MAX_BANDS
+        ):
+            raise UserError(
+                f"{path} is {width}x{height} pixels in {bands} bands. The limits are {MAX_SIDE:,} "
+                f"pixels a side, {MAX_BANDS} bands and {_MOST_VALUES_IN_A_ROW:,} values in a row."
+            )
+        # The range of values is judged once, for the whole scene: a strip may be all cloud.
+        tops = range(height // 32, height, max(height // 16, 1))
+        sample = np.concatenate([self._stored(top, top + 1) for top in tops])
+        conform(replace(header, pixels=sample), wanted, path)
+        self._wanted = replace(wanted, peaks=None)
+
+    def _stored(self, top: int, bottom: int) -> np.ndarray:
+        planes = self._raster.read(window=((top, bottom), (0, self.size[1])))
+        return np.moveaxis(planes, 0, 2)
+
+    def _read(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
+        strip = replace(self._header, pixels=self._stored(top, bottom))
+        return conform(strip, self._wanted, self._path)
+
+
+def _marks_gaps_apart(raster: Any, wanted: ImageFormat) -> bool:
+    flags = {flag.name for flag in raster.mask_flag_enums[0]}
+    is_data = "alpha" in flags and raster.count == wanted.bands  # near-infrared is often so named
+    return "per_dataset" in flags and not is_data
+
+
+@contextmanager
+def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterator[Picture]:
+    """A TIFF with more than `most_values` values is read in strips, while the context lasts."""
+    with opened_raster(path) as raster:
+        header = None
+        if raster and raster.driver == "GTiff":
+            pixels = raster.height * raster.width
+            if pixels * raster.count > most_values or pixels > MAX_PIXELS:
+                header = tiff_header(path)
+        decoded = header or decode(path)
+        picture = (
+            _Scene(path, raster, header, wanted)
+            if header
+            else Picture(*conform(decoded, wanted, path))
+        )
+        picture.place = place_of(raster)
+        if picture.place and (decoded.orientation != 1 or picture.size != raster.shape):
+            raise UserError(
+                f"{path} is georeferenced, but a tag turns it or its bands lie on another axis, so "
+                "its mask would be misplaced. Save it again with GDAL."
+            )
+        if picture.place and _marks_gaps_apart(raster, wanted):
+            picture.masked_raster = raster
+        yield picture

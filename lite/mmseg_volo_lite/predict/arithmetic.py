@@ -1,0 +1,50 @@
+"""The few operations on arrays that the stitcher asks of a backend. These are NumPy's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmseg_volo_lite.predict.windows import Axis, axis_matrix
+
+Array = Any  # of the backend's own kind, on its own device
+
+
+class Arithmetic:
+    """Scores are (rows, columns, classes)."""
+
+    batch_pixels = 2**19  # of the windows that run together
+    band_elements = 2**21  # of a band of scores, so that it stays in cache
+
+    def join(self, parts: Sequence[Array], axis: int) -> Array:
+        return np.concatenate(parts, axis)
+
+    def mix_rows(self, weights: np.ndarray, scores: Array) -> Array:
+        """(R, rows) weights times scores, to (R, columns, classes) in float32."""
+        mixed = weights.astype(np.float32) @ scores.reshape(len(scores), -1)
+        return mixed.reshape(-1, *scores.shape[1:])
+
+    def widen(self, scores: Array, columns: Axis) -> Array:
+        """From the windows' cells side by side to the image's own columns."""
+        rows, width, classes = scores.shape
+        matrix = axis_matrix(columns, width // len(columns.starts)).astype(np.float32)
+        wide = matrix @ scores.transpose(1, 0, 2).reshape(width, -1)
+        return wide.reshape(-1, rows, classes).transpose(1, 0, 2)
+
+    def best_class(self, scores: Array) -> Array:
+        """(rows, columns)."""
+        return scores.swapaxes(0, 1).argmax(2).T  # in the order that `widen` leaves in memory
+
+    def widened_best_class(self, scores: Array, columns: Axis) -> Array:
+        return self.best_class(self.widen(scores, columns))
+
+    def softmax(self, scores: Array) -> Array:
+        powers = np.exp(scores - scores.max(2, keepdims=True))
+        return powers / powers.sum(2, keepdims=True)
+
+    def total(self, scores: Array) -> Array:
+        """Their sum, which need not be read before the end."""
+        return scores.sum()
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array

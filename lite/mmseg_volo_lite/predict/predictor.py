@@ -1,0 +1,215 @@
+"""Masks for new images."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from mmseg_volo_lite.errors import UserError, import_full_package
+from mmseg_volo_lite.files import distinct_stems, is_video_name
+from mmseg_volo_lite.images.decoding import MAX_VALUES
+from mmseg_volo_lite.images.pictures import Picture, opened_picture
+from mmseg_volo_lite.images.reading import conform_array
+from mmseg_volo_lite.images.video import Video, writing_video
+from mmseg_volo_lite.parallel import long_progress, progress
+from mmseg_volo_lite.predict.backend import Backend, OnnxBackend
+from mmseg_volo_lite.predict.inputs import expand
+from mmseg_volo_lite.predict.scaling import SCALES, check_unambiguous, plan_scaling
+from mmseg_volo_lite.predict.stitching import Band
+from mmseg_volo_lite.predict.views import answer
+from mmseg_volo_lite.predict.writers import LARGEST_PHOTO, Outputs, in_strips
+from mmseg_volo_lite.provenance import check_replaceable, prediction_note
+from mmseg_volo_lite.scoring.drawing import overlaid
+
+AnyImage = str | Path | np.ndarray | Image.Image
+_MOST_VALUES_IN_MEMORY = 2**26
+
+
+def is_exported(model: str | Path) -> bool:
+    return str(model).lower().endswith(".onnx")
+
+
+def _as_path_or_array(image: AnyImage) -> Path | np.ndarray:
+    if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
+        return np.asarray(image if image.mode[0] in "IF" else image.convert("RGB"))
+    if not isinstance(image, str | os.PathLike | np.ndarray):
+        raise UserError(f"Give a path, a NumPy array or a PIL image, not a {type(image).__name__}.")
+    return image if isinstance(image, np.ndarray) else Path(image)
+
+
+class Predictor:
+    """A trained model, loaded once.
+
+    Args:
+        model: a work dir, a checkpoint or an exported `.onnx` file; or a config, with `checkpoint`.
+        checkpoint: a file, a URL or a work dir.
+        scale: "keep" if objects have the size in pixels that they had in training, or "fit" if an
+            image shows as much as a training image did. Needed only for sizes far from those.
+        tta: average over the model's scales and flips.
+        amp: compute in half precision.
+        device: the GPU if there is one, by default.
+        options: changes to the config, as `--cfg-options` takes them.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        checkpoint: str | Path | None = None,
+        *,
+        scale: str | None = None,
+        tta: bool = False,
+        amp: bool = False,
+        device: Any = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if scale not in (None, *SCALES):
+            raise UserError(f"scale={scale!r} must be 'keep' or 'fit'.")
+        self._backend: Backend
+        if is_exported(checkpoint or model):
+            if checkpoint or amp or options:
+                raise UserError(
+                    f"{checkpoint or model} is fixed as it was exported, so it takes no config, "
+                    "--cfg-options or --amp."
+                )
+            self._backend = OnnxBackend(Path(model), device and str(device), tta)
+        else:
+            full = import_full_package("deploy.backend", f"The checkpoint {checkpoint or model}")
+            self._backend = full.TorchBackend(model, checkpoint, tta, amp, device, options)
+        self.spec, self._scale, self._tta = self._backend.spec, scale, tta
+        self.classes: tuple[str, ...] = self.spec.scheme.classes
+        if self.spec.obstacle and scale == "keep":
+            raise UserError(
+                f"--scale keep cannot be applied, as the model has {self.spec.obstacle}."
+            )
+
+    @contextmanager
+    def _opened(self, image: Path | np.ndarray) -> Iterator[Picture]:
+        wanted = self.spec.scheme.image_format
+        if isinstance(image, np.ndarray):
+            yield Picture(*conform_array(image, wanted))
+            return
+        # A model that resizes by its rule alone gets the very pixels that validation would give it.
+        is_by_rule = not self.spec.trained and self._scale != "keep"
+        with opened_picture(
+            image, wanted, MAX_VALUES if is_by_rule else _MOST_VALUES_IN_MEMORY
+        ) as x:
+            yield x
+
+    @contextmanager
+    def _answering_own_way(
+        self, image: Path | np.ndarray, name: object, with_probabilities: bool
+    ) -> Iterator[tuple[Picture, Iterator[Band]]]:
+        band = self._backend.run_own_way(image, with_probabilities)
+        if not self._scale:
+            check_unambiguous(self.spec.trained, band.mask.shape, name)
+        with ExitStack() as stack:
+            try:
+                picture = stack.enter_context(self._opened(image))
+            except UserError:
+                picture = None  # only the model's own loader can read it
+            if not picture or picture.size != band.mask.shape:
+                mean = np.array(self.spec.scheme.image_format.mean, np.float32)
+                picture = Picture(np.broadcast_to(mean, (*band.mask.shape, len(mean))))
+            yield picture, iter([band])
+
+    @contextmanager
+    def _answering(
+        self, image: Path | np.ndarray, with_probabilities: bool, name: object = None
+    ) -> Iterator[tuple[Picture, Iterator[Band]]]:
+        """The picture, and the bands of its answer, which are computed as they are asked for."""
+        name = name or (image if isinstance(image, Path) else "The image")
+        if self.spec.obstacle:
+            with self._answering_own_way(image, name, with_probabilities) as both:
+                yield both
+            return
+        with self._opened(image) as picture:
+            ratios = self.spec.ratios if self._tta else [1.0]
+            resolution = picture.place.resolution if picture.place else None
+            scaling = plan_scaling(self.spec, picture.size, resolution, self._scale, ratios, name)
+            yield picture, answer(self._backend, picture, scaling, self._tta, with_probabilities)
+
+    def __call__(self, image: AnyImage) -> np.ndarray:
+        """(H, W) uint8 indices into `classes`. An array is (H, W) or (H, W, bands), RGB."""
+        with self._answering(_as_path_or_array(image), False) as (_, bands):
+            return np.vstack([band.mask for band in bands])
+
+    def probabilities(self, image: AnyImage) -> np.ndarray:
+        """(classes, H, W) float32, which sum to 1 for each pixel."""
+        with self._answering(_as_path_or_array(image), True) as (_, bands):
+            return np.hstack([np.moveaxis(np.asarray(band.probabilities), 2, 0) for band in bands])
+
+    def _write_image(self, outputs: Outputs, writer: ThreadPoolExecutor) -> Future | None:
+        """A photo's files are left to `writer`, so that the next one is computed meanwhile."""
+        with self._answering(outputs.source, outputs.with_confidence) as (picture, bands):
+            outputs.check_replaceable(".tif" if picture.place else ".png")
+            check_replaceable(outputs.path("overlays", ".jpg"), outputs.source)
+            strips = in_strips(bands)
+            strips = long_progress(
+                strips, outputs.source.name, picture.size[0], lambda x: len(x.mask)
+            )
+            is_photo = picture.pixels is not None and math.prod(picture.size) <= LARGEST_PHOTO
+            if is_photo and not picture.place:
+                return writer.submit(outputs.write, picture, list(strips))
+            outputs.write(picture, strips)
+        return None
+
+    def _write_video(self, outputs: Outputs) -> None:
+        video, note = Video(outputs.source), prediction_note(outputs.source)
+        check_replaceable(outputs.path("overlays", ".mp4"), outputs.source)
+        with writing_video(outputs.path("overlays", ".mp4"), video.rate, note) as overlay:
+            frames = long_progress(video, outputs.source.name, video.frames, lambda frame: 1)
+            for number, frame in enumerate(frames):
+                own = replace(outputs, name=f"{outputs.name}/{number:06}")
+                own.check_replaceable(".png")
+                with self._answering(frame, own.with_confidence, outputs.source) as (
+                    picture,
+                    bands,
+                ):
+                    photo, mask = own.write_maps(picture, in_strips(bands), note)
+                overlay.add(overlaid(photo, mask, outputs.scheme))
+
+    def write(
+        self,
+        inputs: str | Path | Iterable[str | Path],
+        out: str | Path,
+        *,
+        confidence: bool = False,
+    ) -> tuple[int, list[str]]:
+        """Write `out/masks`, `out/overlays` and, if asked, `out/confidence`.
+
+        Args:
+            inputs: images, videos, folders and globs.
+
+        Returns:
+            How many files were done, and a message for each input that was not.
+        """
+        inputs = [inputs] if isinstance(inputs, str | Path) else inputs
+        files, faults = expand(inputs, Path(out), any_format=bool(self.spec.obstacle))
+        done, saving = 0, None
+        with ThreadPoolExecutor(1) as writer:
+            for path, name in progress(zip(files, distinct_stems(files)), "predicting", len(files)):
+                outputs, earlier = (
+                    Outputs(path, Path(out), name, self.spec.scheme, confidence),
+                    saving,
+                )
+                try:
+                    if is_video_name(path.name):
+                        self._write_video(outputs)
+                    else:
+                        saving = self._write_image(outputs, writer)
+                    done += 1
+                except UserError as fault:
+                    faults.append(str(fault) if str(path) in str(fault) else f"{path}: {fault}")
+                if earlier:
+                    earlier.result()  # a full disk ends the run
+            if saving:
+                saving.result()
+        return done, faults

@@ -1,0 +1,127 @@
+"""The one stitcher: from windows to a mask, band by band, without full-size scores."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.predict.arithmetic import Arithmetic, Array
+from mmseg_volo_lite.predict.windows import Axis, axis_matrix
+
+ReadRows = Callable[[int, int], Array]  # from `top` to `bottom`: (rows, W, bands)
+RunWindows = Callable[[list[Array]], Array]  # of (H, W, bands) each: (N, h, w, classes)
+
+
+def _crops(read: ReadRows, rows: Axis, columns: Axis) -> Iterator[Array]:
+    for top in rows.starts:
+        strip = read(top, top + rows.window)
+        for left in columns.starts:
+            yield strip[:, left : left + columns.window]
+
+
+def _window_scores(crops: Iterator[Array], run: RunWindows, at_once: int) -> Iterator[Array]:
+    while batch := list(islice(crops, at_once)):
+        yield from run(batch)
+
+
+def score_strips(
+    read: ReadRows, run: RunWindows, rows: Axis, columns: Axis, arithmetic: Arithmetic
+) -> Iterator[Array]:
+    """For each row of windows, their scores side by side: (h, windows * w, classes)."""
+    at_once = max(arithmetic.batch_pixels // (rows.padded_window * columns.padded_window), 1)
+    windows = _window_scores(_crops(read, rows, columns), run, at_once)
+    for _ in rows.starts:
+        yield arithmetic.join(list(islice(windows, len(columns.starts))), 1)
+
+
+class ScoreField:
+    """The scores of one view of an image, readable in bands of the image's own rows.
+
+    Args:
+        strips: as `score_strips` gives them. A list can be read repeatedly. An iterator is read
+            once, from top to bottom, and only the strips in use are held.
+    """
+
+    def __init__(
+        self, strips: Iterable[Array], rows: Axis, columns: Axis, arithmetic: Arithmetic
+    ) -> None:
+        is_read_once = isinstance(strips, Iterator) and not rows.flipped and len(rows.starts) > 1
+        self._coming = iter(strips) if is_read_once else None
+        self._strips = dict(enumerate([next(self._coming)] if self._coming else strips))
+        self._cells, width, self.classes = self._strips[0].shape
+        self._rows, self._columns = axis_matrix(rows, self._cells), columns
+        self._checksum: Array = 0.0
+        self.arithmetic, self.shape = arithmetic, (rows.out_length, columns.out_length)
+        widest = max(width, columns.out_length) * self.classes
+        self.band_height = max(arithmetic.band_elements // widest, 1)
+
+    def _strip(self, index: int) -> Array:
+        while index not in self._strips:
+            assert self._coming
+            self._strips[max(self._strips) + 1] = next(self._coming)
+        return self._strips[index]
+
+    def _narrow_band(self, top: int, bottom: int) -> Array:
+        """These rows, with their columns still to be resized."""
+        matrix = self._rows[top:bottom]
+        strip_numbers, cells = np.divmod(np.unique(matrix.indices), self._cells)
+        parts, used = [], []
+        for number in np.unique(strip_numbers):
+            own = cells[strip_numbers == number]
+            parts.append(self._strip(number)[own.min() : own.max() + 1])
+            used.append(number * self._cells + np.arange(own.min(), own.max() + 1))
+        if self._coming:
+            self._strips = {n: x for n, x in self._strips.items() if n >= strip_numbers[0]}
+        source = self.arithmetic.join(parts, 0) if len(parts) > 1 else parts[0]
+        self._checksum = self._checksum + self.arithmetic.total(source)
+        return self.arithmetic.mix_rows(matrix[:, np.concatenate(used)].toarray(), source)
+
+    def band(self, top: int, bottom: int) -> Array:
+        """(bottom - top, W, classes), in float32."""
+        return self.arithmetic.widen(self._narrow_band(top, bottom), self._columns)
+
+    def best_classes(self, top: int, bottom: int) -> Array:
+        """(bottom - top, W)."""
+        return self.arithmetic.widened_best_class(self._narrow_band(top, bottom), self._columns)
+
+    def check_finite(self) -> None:
+        """Raise if any band so far was made from a NaN or an infinity."""
+        if not math.isfinite(self._checksum):
+            raise UserError(
+                "The model's output is not finite, so there is no mask. Check the checkpoint and "
+                "the image's values, and try without --amp."
+            )
+
+
+class Band(NamedTuple):
+    """Some rows of the answer."""
+
+    mask: Array  # (rows, W) classes
+    probabilities: Array | None  # (rows, W, classes)
+
+
+def decided(
+    fields: Sequence[ScoreField], threshold: float | None = None, with_probabilities: bool = False
+) -> Iterator[Band]:
+    """Each pixel's most likely class, with the probabilities averaged over the views of an image.
+
+    Args:
+        threshold: for two classes, the probability above which the second one wins.
+    """
+    first, *others = fields
+    arithmetic, height = first.arithmetic, min(field.band_height for field in fields)
+    for top in range(0, first.shape[0], height):
+        if not (others or with_probabilities) and threshold is None:
+            yield Band(first.best_classes(top, top + height), None)
+            continue
+        mean = arithmetic.softmax(first.band(top, top + height))
+        for field in others:
+            mean += arithmetic.softmax(field.band(top, top + height))
+        mean /= len(fields)
+        mask = arithmetic.best_class(mean) if threshold is None else mean[..., 1] > threshold
+        yield Band(mask, mean if with_probabilities else None)
+    for field in fields:
+        field.check_finite()

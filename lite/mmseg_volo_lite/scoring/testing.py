@@ -1,0 +1,39 @@
+"""`test` for an exported file."""
+
+from pathlib import Path
+
+from mmseg_volo_lite.errors import UserError, listing
+from mmseg_volo_lite.files import distinct_stems, write_json
+from mmseg_volo_lite.labels.pairing import check_same_size, no_mask, pair_folders
+from mmseg_volo_lite.labels.scheme import stored_scheme
+from mmseg_volo_lite.parallel import progress
+from mmseg_volo_lite.predict.predictor import Predictor
+from mmseg_volo_lite.provenance import check_replaceable, prediction_note
+from mmseg_volo_lite.scoring.confusion import Confusion, count_pairs
+from mmseg_volo_lite.scoring.report import write_report
+from mmseg_volo_lite.work_dir import METRICS, REPORT, folder_for_test_results
+
+
+def score_on_folder(
+    predictor: Predictor, root: Path, title: str, work_dir: Path, out: Path | None
+) -> str:
+    """Score the validation images of a prepared data set, and return the table of results."""
+    scheme, folder = stored_scheme(root), folder_for_test_results(work_dir)
+    scheme.check_fits(predictor.spec.scheme, title)
+    pairing = pair_folders(root / "images/val", root / "labels/val")
+    if faults := [no_mask(image, root / "labels/val") for image in pairing.lone_images]:
+        raise UserError(listing(faults, 5, "\n"))
+    names = distinct_stems([image for image, _ in pairing.pairs])
+    confusion, count = Confusion(scheme.classes), len(scheme.classes)
+    for (image, label_file), name in progress(zip(pairing.pairs, names), "scoring", len(names)):
+        mask, labels = predictor(image), scheme.read_labels(label_file)
+        check_same_size(image, mask.shape, label_file, labels.shape)
+        confusion.counts += count_pairs(labels, mask)[:count, :count]
+        if out:
+            check_replaceable(out / f"{name}.png", image)
+            scheme.write_mask(out / f"{name}.png", mask, note=prediction_note(image))
+    if not confusion.counts.any():
+        raise UserError(f"The masks in {root / 'labels/val'} have no labelled pixel.")
+    write_json(folder / METRICS, confusion.metrics())
+    write_report(folder / REPORT, title, confusion, scheme.palette, [], {})
+    return f"{confusion}\nWrote {METRICS} and {REPORT} to {folder}."
