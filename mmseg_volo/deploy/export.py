@@ -81,7 +81,7 @@ def _any_size_model(window: WindowModel, scheme: Scheme, size: tuple[int, ...]) 
     """The model, if it can be written so that it agrees with PyTorch at all sizes. Else None."""
     from mmseg_volo.deploy.graph.model import onnx_model
 
-    probes = [_noise(scheme, 2, other) for other in _OTHER_SIZES]
+    probes = [*(_noise(scheme, 2, other) for other in _OTHER_SIZES), _noise(scheme, 1, size)]
     try:
         model = onnx_model(window, scheme, size, probes[0], any_size=True)
         session = open_session(OnnxFile(model.SerializeToString()).for_any_size(), "cpu")
@@ -110,20 +110,18 @@ def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tu
     if model is None:
         model = onnx_model(window, scheme, size, probe, any_size=False)
 
-    model.metadata_props.add(key="spec", value=getattr(trained, "spec_json", lambda: "{}")())
+    model.metadata_props.add(key="spec", value=trained.spec_json())
     described = dict(classes=scheme.classes, palette=scheme.palette, label_values=scheme.values)
     for key, value in described.items():
         model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     content = model.SerializeToString()
 
-    session, distance = open_session(content, "cpu"), 0.0
-    for batch in probe, probe[1:]:
-        distance = max(_distance(session, window, batch), distance)
-        if not distance < _TOLERANCE:
-            raise UserError(
-                f"ONNX Runtime's logits differ from PyTorch's by {distance:.1e}, so {out} was not "
-                "written. Try another --size, or other versions of the ONNX packages."
-            )
+    distance = _distance(open_session(content, "cpu"), window, probe[:1])
+    if not distance < _TOLERANCE:
+        raise UserError(
+            f"ONNX Runtime's logits differ from PyTorch's by {distance:.1e}, so {out} was not "
+            "written. Try another --size, or other versions of the ONNX packages."
+        )
     with replacing(out) as file:
         file.write(content)
     return (scheme.image_format.bands, *size), distance
