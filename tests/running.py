@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,9 @@ def weights(path):
 def same_weights(first, second):
     first, second = weights(first), weights(second)
     return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def examples(page, language="python"):
+    """The code blocks of one page of the manual."""
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)

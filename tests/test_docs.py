@@ -1,15 +1,10 @@
 """The manual's Python examples run."""
 
-import re
 import shutil
 
 import pytest
 
-from tests.running import ROOT, metrics, run
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+from tests.running import examples, metrics, run
 
 
 @pytest.mark.parametrize(
@@ -18,16 +13,6 @@ def examples(page):
 def test_plugin_examples(code):
     assert "assert" in code
     exec(code, {})
-
-
-def test_the_predictor_example(trained, shapes, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(trained, "run")
-    shutil.copy(
-        shutil.copytree(shapes / "images/val", tmp_path / "folder") / "012.png", "photo.jpg"
-    )
-    exec(examples("deployment.md")[0], names := {})
-    assert (names["mask"].shape, names["done"], names["faults"]) == ((128, 128), 3, [])
 
 
 def test_a_stock_config_trains_and_tests(shapes, tmp_path):

@@ -32,7 +32,7 @@ def check_replaceable(path: Path, image: Path) -> None:
     with path.open("rb") as file:
         head = file.read(_REACH)
         file.seek(max(path.stat().st_size - _REACH, 0))
-        note = _NOTE.search(head + file.read())
+        note = _NOTE.search((head + file.read()).lower())  # rasterio puts a PNG's in capitals
     if not note:
         raise UserError(f"{path} exists and is no prediction of ours. Write elsewhere.")
     if note[1] and not any(

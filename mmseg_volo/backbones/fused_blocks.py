@@ -10,19 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from mmseg_volo.backbones.base import Block, Stage, add_branch
 from mmseg_volo.layers.fused import layer_norm
-from mmseg_volo.ops.conv import to_pixels
-from mmseg_volo.ops.cpu.memory import keep_freed_memory
 from mmseg_volo.ops.linear import as_operand
 from mmseg_volo.ops.recompute import keep_less
 
 Branch = Callable[..., Tensor]  # the fused form of an attention or MLP: (module, x, *context)
-
-
-def prepare_image(image: Tensor) -> Tensor:
-    """(B, C, H, W) as (B, H, W, C), with a CPU's allocator ready for the maps to come."""
-    if image.is_cpu and not torch.compiler.is_compiling():
-        keep_freed_memory()
-    return to_pixels(image)
 
 
 def _block(

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mmseg_volo.backbones.fused_blocks import prepare_image, run_stage
+from mmseg_volo.backbones.fused_blocks import run_stage
 from mmseg_volo.layers.fused import convolve, layer_norm, project
 from mmseg_volo.ops.aggregated import aggregated_attention, unit
 from mmseg_volo.ops.attention import global_attention
 from mmseg_volo.ops.backend import eager_on_cpu
-from mmseg_volo.ops.conv import depthwise_gelu
+from mmseg_volo.ops.conv import depthwise_gelu, to_pixels
 from mmseg_volo.ops.cpu.memory import PIECE
 from mmseg_volo.ops.linear import linear, linear_gelu, linear_times
 from mmseg_volo.ops.position_bias import PositionBias, position_biases
@@ -80,7 +80,7 @@ def _bias_mlp(attn: CosineAttention) -> tuple[Tensor, ...]:
 
 def stages(transnext: TransNeXt, image: Tensor) -> Iterator[Tensor]:
     """`TransNeXt.stages`."""
-    x = prepare_image(image)
+    x = to_pixels(image)
     for stage in range(4):
         embed, blocks, norm = transnext.stage_layers(stage)
         x = layer_norm(convolve(x, embed.proj), embed.norm)

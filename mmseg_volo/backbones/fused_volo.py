@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmseg_volo.backbones.fused_blocks import prepare_image, run_stage
+from mmseg_volo.backbones.fused_blocks import run_stage
 from mmseg_volo.layers.fused import batch_norm_relu, can_fold, convolve, project, running_affine
 from mmseg_volo.ops.attention import self_attention
 from mmseg_volo.ops.backend import eager_on_cpu
@@ -58,7 +58,7 @@ def stages(volo: VOLO, image: Tensor) -> Iterator[Tensor]:
     """`VOLO.stages`."""
     network: Any = volo.network
     outlookers, downsample, *transformers = network
-    x = keep_less(_stem, volo.patch_embed, prepare_image(image)).to(volo.pos_embed.dtype)
+    x = keep_less(_stem, volo.patch_embed, to_pixels(image)).to(volo.pos_embed.dtype)
     x = run_stage(outlookers, x, _outlook_attention, _mlp, with_cp=volo.with_cp)
     yield x
     x = convolve(x, downsample.proj)

@@ -83,6 +83,7 @@ def describe_model(cfg: Config, model: Any, scheme: Scheme, trained: TrainedScal
     windows = getattr(model, "test_cfg", None) or {}
     crop = getattr(model.data_preprocessor, "size", None)
     window = _pair(windows.get("crop_size") or crop or _USUAL_WINDOW)
+    is_whole = windows.get("mode", "whole") == "whole"
     rule, ratios, obstacle = _read_pipeline(cfg)
     multiple, min_side = model.padding if isinstance(model, FusedEncoderDecoder) else (1, 0)
     return Spec(
@@ -90,7 +91,8 @@ def describe_model(cfg: Config, model: Any, scheme: Scheme, trained: TrainedScal
         resize=rule,
         window=window,
         stride=_pair(windows.get("stride") or [side * 2 // 3 for side in window]),
-        whole=windows.get("mode", "whole") == "whole",
+        whole=is_whole,
+        tapered=is_whole,  # such a model has no rule of its own for overlaps
         multiple=multiple,
         min_side=min_side,
         align_corners=model.align_corners,

@@ -14,59 +14,13 @@ from rasterio.transform import from_origin
 from mmseg_volo_lite import Predictor, UserError
 from mmseg_volo_lite.predict import predictor, writers
 from mmseg_volo_lite.prepare.shapes import draw_scene
+from tests.predict.tiles import NAMES, VALUES, miou, mosaic, save
 from tests.running import metrics, refusal, run
-
-VALUES = np.array([10, 20, 30, 300], np.uint16)
-NAMES = ["ground", "disc & <co>", "box", "triangle"]
-
-
-def save(path, pixels, metres=0.5, **settings):
-    planes = np.moveaxis(np.atleast_3d(pixels), 2, 0)
-    count, height, width = planes.shape
-    settings |= dict(crs="EPSG:32633", transform=from_origin(5e5, 6e6, metres, metres))
-    with rasterio.open(
-        path, "w", "GTiff", width, height, count, dtype=planes.dtype, **settings
-    ) as f:
-        f.write(planes)
-    return path
-
-
-def mosaic(side):
-    """An image and its labels, from side x side tiles that no run has seen."""
-    tiles = [[draw_scene(1000 + side * y + x) for x in range(side)] for y in range(side)]
-    return [np.vstack([np.hstack([tile[i] for tile in row]) for row in tiles]) for i in (0, 1)]
-
-
-def miou(mask, labels):
-    return 100 * np.mean(
-        [
-            ((mask == c) & (labels == c)).sum() / ((mask == c) | (labels == c)).sum()
-            for c in range(4)
-        ]
-    )
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A work dir. Its data set lies beside it, as `data`."""
-    root = tmp_path_factory.mktemp("tiles")
-    for folder in "images", "masks":
-        (root / folder).mkdir()
-    for seed in range(40):
-        image, labels = draw_scene(seed)
-        save(root / f"images/{seed}.tif", image)
-        save(root / f"masks/{seed}.tif", VALUES[labels])
-    (root / "classes.txt").write_text("\n".join(f"{v}\t{n}" for v, n in zip(VALUES, NAMES)))
-    words = (root / "images", root / "masks", "--classes", root / "classes.txt")
-    assert run("prepare", *words, "--out", root / "data") == 0
-    words = ("--data-root", root / "data", "--work-dir", root / "run", "--iters", 120)
-    assert run("train", "demo", *words, "--cfg-options", "randomness.seed=0") == 0
-    return root / "run"
 
 
 def test_a_work_dir_and_a_checkpoint_need_no_config(model, tmp_path, capsys):
     data = model.parent / "data"
-    shutil.copy(model / "iter_120.pth", lone := tmp_path / "lone.pth")
+    shutil.copy(model / "iter_200.pth", lone := tmp_path / "lone.pth")
     assert run("test", lone, "--work-dir", tmp_path / "tested") == 0
     assert run("predict", lone, data / "images/val", "--out", tmp_path) == 0
     capsys.readouterr()
@@ -78,7 +32,7 @@ def test_a_work_dir_and_a_checkpoint_need_no_config(model, tmp_path, capsys):
 
 
 def test_a_checkpoints_own_config_names_no_function(model, tmp_path, capsys):
-    checkpoint, marker = torch.load(model / "iter_120.pth"), tmp_path / "made"
+    checkpoint, marker = torch.load(model / "iter_200.pth"), tmp_path / "made"
     code = f"dict(type='os.mkdir', path={str(marker)!r}), dict(type='PackSegInputs')"
     for holder in checkpoint["meta"], checkpoint["message_hub"]["runtime_info"]:
         holder["cfg"] = holder["cfg"].replace("dict(type='PackSegInputs')", code)

@@ -88,6 +88,7 @@ class Spec:
     window: Size
     stride: Size
     whole: bool  # an image that is no scene is one window
+    tapered: bool = False  # overlapping windows are weighted by Hann's window, not equally
     multiple: int = 1  # the network pads a window's sides to a multiple of this,
     min_side: int = 0  # and to this at least
     align_corners: bool = False

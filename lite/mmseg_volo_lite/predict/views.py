@@ -43,6 +43,7 @@ def _axes(spec: Spec, size: Size, out: Size, in_windows: bool, mirrored: bool) -
                 stride=spec.stride[axis],
                 padded_window=spec.padded(window),
                 out_length=out[axis],
+                tapered=spec.tapered,
                 align_corners=spec.align_corners,
                 flipped=mirrored and axis == 1,
             )

@@ -31,6 +31,7 @@ class Axis:
     stride: int
     padded_window: int  # as the network sees it
     out_length: int
+    tapered: bool = False  # where windows overlap, each counts most at its centre
     align_corners: bool = False
     margins: tuple[int, int] = (0, 0)  # padding of the whole image, to be removed
     flipped: bool = False
@@ -47,7 +48,9 @@ def axis_matrix(axis: Axis, cells: int) -> sparse.csr_array:
     upsample = bilinear_matrix(cells, axis.padded_window, axis.align_corners)[: axis.window]
     each_window = sparse.kron(sparse.eye_array(len(axis.starts)), upsample, "csr")
     pixels = np.add.outer(axis.starts, np.arange(axis.window)).ravel()
-    shares = 1 / np.bincount(pixels)[pixels]
+    weights = np.sin(np.pi * (np.arange(axis.window) + 0.5) / axis.window) ** (2 * axis.tapered)
+    weights = np.tile(weights, len(axis.starts))
+    shares = weights / np.bincount(pixels, weights)[pixels]
     average = sparse.csr_array((shares, (pixels, np.arange(len(pixels)))))
     kept = np.arange(axis.margins[0], axis.length - axis.margins[1])
     unpadded = average[kept[::-1] if axis.flipped else kept]

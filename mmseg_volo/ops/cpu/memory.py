@@ -1,12 +1,8 @@
 """Memory that outlives a call: constants, and buffers that spare a CPU its page faults."""
 
-import ctypes
 import math
-import os
-import platform
 import sys
 import threading
-from functools import cache
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mmseg_volo.ops.backend import eager_on_cpu
+from mmseg_volo_lite.allocator import is_tuned_by_user
 
 _MAPPED_BYTES = 2**25  # glibc maps blocks from this size afresh each time
 PIECE = 2**21  # elements in a temporary that stays in cache
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
 _pool: list[np.ndarray] = []
 _pool_lock = threading.Lock()
@@ -37,18 +33,6 @@ def live_constants() -> list[Tensor]:
     return list(_constants.values())
 
 
-@cache
-def keep_freed_memory() -> bool:
-    """Have glibc hold on to 1 GiB of freed heap, not 64 MiB, unless its variables say otherwise."""
-    tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
-    if tuned or platform.libc_ver()[0] != "glibc":
-        return False
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)
-    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-    return True
-
-
 def is_large(like: Tensor, elements: int) -> bool:
     return eager_on_cpu(like) and 4 * elements >= _MAPPED_BYTES - 2**12
 
@@ -60,7 +44,7 @@ def _take_buffer(count: int) -> np.ndarray:
         if fitting := [i for i in idle if count <= len(_pool[i]) <= 2 * count]:
             return _pool[min(fitting, key=lambda i: len(_pool[i]))][:count]
         buffer = np.empty(count, np.float32)
-        if keep_freed_memory():
+        if not is_tuned_by_user():
             _pool.append(buffer)
             while sum(kept.nbytes for kept in _pool) > _KEPT_BYTES // 2:
                 del _pool[0]
