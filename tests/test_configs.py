@@ -160,3 +160,58 @@ model = dict(
     cfg = load_config(child(tmp_path, text), data_root=shapes, testing=True)
     assert (cfg.model.backbone.in_channels, cfg.model.data_preprocessor.mean[0]) == (3, 123.675)
     assert cfg.model.decode_head.loss_decode.class_weight is None and "amp" not in cfg
+
+
+def child_of(base, text, folder):
+    (folder / "child.py").write_text(f"_base_ = {str(base)!r}\n{text}\n")
+    return folder / "child.py"
+
+
+STDC = "mmseg::stdc/stdc1_in1k-pre_4xb12-80k_cityscapes-512x1024.py"
+BISENET = "mmseg::bisenetv1/bisenetv1_r18-d32-in1k-pre_4xb4-160k_cityscapes-1024x1024.py"
+PIDNET = "mmseg::pidnet/pidnet-s_2xb6-120k_1024x1024-cityscapes.py"
+
+
+@pytest.mark.parametrize("base", [STDC, BISENET, PIDNET])
+def test_from_scratch_reaches_a_backbone_inside_a_backbone(base, tmp_path):
+    config = child_of(base, "", tmp_path)
+    assert "checkpoint" in str(load_config(config).model)
+    assert "checkpoint" not in str(load_config(config, from_scratch=True).model)
+
+
+def test_a_boundary_head_keeps_its_two_classes(shapes, tmp_path):
+    model = load_config(child_of(STDC, "", tmp_path), data_root=shapes).model
+    assert [head.num_classes for head in model.auxiliary_head] == [4, 4, 2]
+
+
+def test_weights_for_other_classes_are_refused(shapes, tmp_path):
+    with pytest.raises(UserError, match=r"loss_decode\.0\.class_weight has 19"):
+        load_config(child_of(PIDNET, "", tmp_path), data_root=shapes)
+
+
+def test_a_child_of_a_runs_config_is_read_like_any_child(trained, tmp_path):
+    text = "train_pipeline = [dict(type='PackSegInputs')]"
+    cfg = load_config(child_of(trained / "config.py", text, tmp_path))
+    assert cfg.train_dataloader.dataset.pipeline == [dict(type="PackSegInputs")]
+    with pytest.raises(UserError, match="lr_config"):
+        load_config(child_of(trained / "config.py", "lr_config = dict(policy='poly')", tmp_path))
+
+
+@pytest.mark.parametrize("name", ["mmseg.EncoderDecoder", "mmseg.models.EncoderDecoder"])
+def test_volo_is_padded_however_its_segmentor_is_spelt(name, tmp_path):
+    config = child_of(config_path("volo_upernet_ade20k"), f"model = dict(type={name!r})", tmp_path)
+    assert load_config(config).model.type == "FusedEncoderDecoder"
+
+
+def test_a_url_stays_a_url():
+    options = {"train_dataloader.dataset.data_root": "s3://bucket/ade"}
+    cfg = load_config("volo_upernet_ade20k", options=options)
+    assert cfg.train_dataloader.dataset.data_root == "s3://bucket/ade"
+
+
+def test_iters_scales_from_the_length_that_an_option_set(tmp_path):
+    cfg = load_config("demo", options={"train_cfg.max_iters": 1200})
+    for iters in 600, 2400:
+        (tmp_path / "config.py").write_text(cfg.file_text)
+        cfg = load_config(tmp_path / "config.py", iters=iters)
+        assert cfg.train_cfg.val_interval == iters // 6

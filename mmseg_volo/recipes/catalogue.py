@@ -11,10 +11,12 @@ _FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "
 
 
 def config_names() -> list[str]:
+    """The names that can stand for a config file, sorted."""
     return sorted(path.stem for path in _FOLDER.glob("*.py"))
 
 
 def is_shipped(path: Path) -> bool:
+    """Whether this file is one of the package's own configs."""
     return path.resolve().parent == _FOLDER.resolve()
 
 

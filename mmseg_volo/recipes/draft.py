@@ -49,6 +49,7 @@ def dataset_keys(cfg: Any, *splits: str, wrappers: bool = False) -> list[str]:
 
 
 def head_keys(cfg: Any) -> list[str]:
+    """The keys of the model's heads, the main ones first."""
     return [*entries(cfg, "model.decode_head"), *entries(cfg, "model.auxiliary_head")]
 
 
@@ -73,7 +74,8 @@ def describe(adjustment: Mapping[str, Any]) -> str:
     now, was = repr(adjustment["now"]), repr(adjustment.get("was"))
     if len(now) + len(was) > 100:
         return f"{key} is set for {by}."
-    return f"{key} is {now}{f', not {was}' * ('was' in adjustment)}, for {by}."
+    instead = f", not {was}" if "was" in adjustment else ""
+    return f"{key} is {now}{instead}, for {by}."
 
 
 class Draft:
@@ -90,6 +92,7 @@ class Draft:
         self._chosen: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The value under a dotted key."""
         return value_at(self.cfg, key, default)
 
     def is_chosen(self, key: str) -> bool:
@@ -143,5 +146,6 @@ class Draft:
         return edited
 
     def freeze(self) -> Config:
+        """The finished config, with its `adjustments`."""
         self.cfg.adjustments = self.adjustments
         return self.cfg

@@ -1,14 +1,15 @@
 """Pointing a config at data, and fitting its model to them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mmengine.config import Config
-from mmseg.registry import DATASETS
+from mmseg.models import STDCHead
+from mmseg.registry import DATASETS, MODELS
 
 from mmseg_volo.data.datasets import SegFolders, scheme_of
 from mmseg_volo.recipes.draft import ABSENT, SPLITS, Draft, dataset_keys, entries, head_keys
@@ -104,6 +105,30 @@ def _balance_classes(draft: Draft, root: Path, classes: int) -> None:
             draft.set(f"{key}.class_weight", weights, DATA)
 
 
+def _fit_head(draft: Draft, head: str, classes: int) -> None:
+    kind = MODELS.get(draft.get(f"{head}.type", ""))
+    if isinstance(kind, type) and issubclass(kind, STDCHead):
+        return  # its two classes are boundaries and the rest, whatever the data
+    if draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT):
+        draft.set(f"{head}.out_channels", classes, DATA)
+    draft.set(f"{head}.num_classes", classes, DATA)
+
+
+def _check_class_weights(draft: Draft, head: str) -> None:
+    """Weights for the classes that the head had before are of no use for the data's."""
+    changes = [entry for entry in draft.adjustments if entry["key"] == f"{head}.num_classes"]
+    if not changes or changes[-1]["by"] != DATA:
+        return
+    was, now = changes[-1].get("was"), changes[-1]["now"]
+    for loss in entries(draft.cfg, f"{head}.loss_decode"):
+        weights = draft.get(f"{loss}.class_weight")
+        if isinstance(weights, list | tuple) and len(weights) == was:
+            raise UserError(
+                f"{loss}.class_weight has {was} weights, but the data have {now} classes. Give "
+                "one for each, or None."
+            )
+
+
 def fit_model(draft: Draft, trained_on: Scheme | None) -> None:
     """Give the model the classes and the scaling of its checkpoint, or else of our data set."""
     dataset = draft.get(next(iter(dataset_keys(draft.cfg)), "")) or {}
@@ -115,9 +140,9 @@ def fit_model(draft: Draft, trained_on: Scheme | None) -> None:
     scheme = trained_on or scheme_of(dataset)
     draft.undo(DATA)
     for head in head_keys(draft.cfg):
-        if draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT):
-            draft.set(f"{head}.out_channels", len(scheme.classes), DATA)
-        draft.set(f"{head}.num_classes", len(scheme.classes), DATA)
+        _fit_head(draft, head, len(scheme.classes))
+        if not trained_on:
+            _check_class_weights(draft, head)
     _fit_scaling(draft, scheme)
     if draft.get("balance_classes") and not trained_on:
         _balance_classes(draft, Path(dataset["data_root"]), len(scheme.classes))
@@ -137,26 +162,34 @@ def fit_padding(draft: Draft) -> None:
                     draft.set(key, tuple(size.tolist()), "the crop")
 
 
-def without_pretrained_backbone(model: dict) -> dict:
-    """The changes to a model's config after which building it fetches no weights."""
-    backbone, changes = model.get("backbone") or {}, {}
-    if model.get("pretrained"):
-        changes["pretrained"] = ABSENT
-    if backbone.get("type") == "TIMMBackbone":  # its default is True
-        changes["backbone"] = dict(pretrained=False, checkpoint_path=ABSENT)
-    else:
-        changes["backbone"] = dict(pretrained=ABSENT)
-    for owner, own in (model, changes), (backbone, changes["backbone"]):
-        steps = owner.get("init_cfg") or []
-        steps = steps if isinstance(steps, list) else [steps]
-        kept = [step for step in steps if "checkpoint" not in step]
-        if kept != steps:
-            own["init_cfg"] = kept or ABSENT
-    return changes
+def _drop_weights_of(draft: Draft, key: str, by: str) -> None:
+    if draft.get(f"{key}.type") == "TIMMBackbone":  # its default is True
+        draft.merge(key, dict(pretrained=False, checkpoint_path=ABSENT), by)
+    elif draft.get(f"{key}.pretrained"):
+        draft.set(f"{key}.pretrained", ABSENT, by)
+    steps = [draft.get(step) for step in entries(draft.cfg, f"{key}.init_cfg")]
+    kept = [step for step in steps if "checkpoint" not in step]
+    if kept != steps:
+        draft.set(f"{key}.init_cfg", kept or ABSENT, by)
+
+
+def _parts_in(draft: Draft, key: str) -> Iterator[str]:
+    """The keys of a part and of all parts inside it, such as BiSeNet's `backbone_cfg`."""
+    for entry in entries(draft.cfg, key):
+        if isinstance(part := draft.get(entry), Mapping):
+            yield entry
+            for name in list(part):
+                yield from _parts_in(draft, f"{entry}.{name}")
+
+
+def drop_pretrained_backbone(draft: Draft, by: str) -> None:
+    """Change the model so that building it fetches no weights for its backbone."""
+    for key in "model", *_parts_in(draft, "model.backbone"):
+        _drop_weights_of(draft, key, by)
 
 
 def without_downloads(model: Mapping[str, Any]) -> Any:
     """A copy of a model's config, for weights that a checkpoint is about to replace."""
     draft = Draft(Config(dict(model=deepcopy(model))))
-    draft.merge("model", without_pretrained_backbone(draft.cfg.model), "the checkpoint")
+    drop_pretrained_backbone(draft, "the checkpoint")
     return draft.cfg.model

@@ -16,7 +16,15 @@ from mmseg_volo_lite.labels.scheme import Scheme
 
 def _start_from_scratch(draft: Draft, settings: Mapping[str, Any]) -> None:
     draft.merge("", settings, "--from-scratch")
-    draft.merge("model", fitting.without_pretrained_backbone(draft.cfg.model), "--from-scratch")
+    fitting.drop_pretrained_backbone(draft, "--from-scratch")
+
+
+def _make_roots_absolute(draft: Draft) -> None:
+    """So that the run's `config.py` works from any folder. URLs are absolute already."""
+    for dataset in map(draft.get, dataset_keys(draft.cfg)):
+        root = str(dataset.get("data_root") or "")
+        if root and "://" not in root:
+            dataset.data_root = str(Path(root).expanduser().absolute())
 
 
 def load_config(
@@ -66,16 +74,12 @@ def load_config(
 
         apply_options(draft, options or {})
 
-        for dataset in map(draft.get, dataset_keys(draft.cfg)):
-            if dataset.get("data_root"):
-                dataset.data_root = str(Path(str(dataset.data_root)).expanduser().absolute())
+        _make_roots_absolute(draft)
         fitting.fit_model(draft, trained_on)
         fitting.fit_padding(draft)
         schedule.fit_schedule(draft)
-        if (
-            draft.get("model.backbone.type") == "VOLO"
-            and draft.get("model.type") == "EncoderDecoder"
-        ):
+        is_volo = draft.get("model.backbone.type") == "VOLO"
+        if is_volo and draft.get("model.type") == "EncoderDecoder":
             draft.set("model.type", "FusedEncoderDecoder", "VOLO, whose inputs must be padded")
         if tta:
             protocol.use_views(draft)

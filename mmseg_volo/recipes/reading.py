@@ -9,6 +9,7 @@ from mmengine.config import Config
 from mmseg_volo.recipes.catalogue import config_path
 from mmseg_volo.recipes.draft import Draft, dataset_keys, value_at
 from mmseg_volo.recipes.fitting import DATA
+from mmseg_volo.recipes.plain import plain_content
 from mmseg_volo.recipes.text import PIPELINES, PlainConfig
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.images.reading import ImageFormat
@@ -45,19 +46,24 @@ def _follow_redefined_pipelines(draft: Draft, path: Path) -> None:
     for name in PIPELINES:
         if not draft.get(name) or draft.get(name) in map(draft.get, keys):
             continue
-        inherited = [Config.fromfile(parent).get(name) for parent in _ancestors(str(path))]
+        inherited = [plain_content(Config.fromfile(x)).get(name) for x in _ancestors(str(path))]
         for key in keys:
             if draft.get(key) and draft.get(key) in inherited:
                 draft.set(key, draft.get(name), f"the config's {name}")
+
+
+def _may_have_leftovers(file: str) -> bool:
+    """Stock configs and those of past runs can hold old keys, which never had an effect."""
+    is_a_runs = "launcher" in Config.fromfile(file) and not Config._get_base_files(file)
+    return is_a_runs or ".mim" in Path(file).parts
 
 
 def _check_no_old_keys(cfg: Config, path: Path) -> None:
     for old, new in _RENAMED.items():
         if not cfg.get(old) or cfg[old] == value_at(cfg, "randomness.seed"):
             continue
-        # A few of MMSegmentation's own configs have leftovers, which their results never heeded.
-        stock = [file for file in (str(path), *_ancestors(str(path))) if ".mim" in Path(file).parts]
-        if cfg[old] not in (Config.fromfile(file).get(old) for file in stock):
+        excused = filter(_may_have_leftovers, (str(path), *_ancestors(str(path))))
+        if cfg[old] not in (Config.fromfile(file).get(old) for file in excused):
             raise UserError(f"{path} sets {old}, which only MMSegmentation 0.x reads. Use {new}.")
 
 
@@ -81,9 +87,9 @@ def _migrate_version_1(cfg: Config) -> None:
 
 
 def as_draft(cfg: Config, filename: str | None = None) -> Draft:
-    # Through `to_dict`, so that entries which the file set to one object are separate. Without
-    # a text, MMEngine would read the file, which may be a checkpoint.
-    cfg = PlainConfig(cfg.to_dict(), cfg_text=" ", filename=filename)
+    """A draft of a copy of `cfg`, in today's form."""
+    # Without a text, MMEngine would read the file, which may be a checkpoint.
+    cfg = PlainConfig(plain_content(cfg), cfg_text=" ", filename=filename)
     if "adjustments" not in cfg:
         _migrate_version_1(cfg)
     if cfg.get("data_preprocessor"):  # the Runner does the same
@@ -97,9 +103,7 @@ def read_config(source: str | Path) -> Draft:
     cfg = Config.fromfile(path)
     if "model" not in cfg:
         raise UserError(f"{source} is no config: it defines no `model`.")
-    is_a_runs = "launcher" in cfg
+    _check_no_old_keys(cfg, path)
     draft = as_draft(cfg, str(path))
-    if not is_a_runs:
-        _check_no_old_keys(cfg, path)
-        _follow_redefined_pipelines(draft, path)
+    _follow_redefined_pipelines(draft, path)
     return draft

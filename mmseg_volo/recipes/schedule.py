@@ -19,10 +19,10 @@ def rescale(draft: Draft, iters: int) -> None:
             "param_scheduler with --cfg-options."
         )
     # Always from the schedule as first written: rounding loses the proportions of a short one.
-    lengths = [e["was"] for e in draft.adjustments if e["key"] == "train_cfg.max_iters"]
-    was_rescaled = any(entry["by"] == ITERS for entry in draft.adjustments)
+    earlier = [entry for entry in draft.adjustments if entry["by"] == ITERS]
+    lengths = [entry["was"] for entry in earlier if entry["key"] == "train_cfg.max_iters"]
     edited = draft.undo(ITERS)
-    factor = iters / (lengths[0] if lengths and was_rescaled else draft.cfg.train_cfg.max_iters)
+    factor = iters / (lengths[0] if lengths else draft.cfg.train_cfg.max_iters)
 
     def scale(key: str, least: int = 1) -> None:
         if (steps := draft.get(key) or 0) > 0 and key not in edited:

@@ -13,6 +13,10 @@ PIPELINES = ("train_pipeline", "test_pipeline")
 HEADER = "# Written by mmseg-volo. `adjustments` lists what differs from the config that it read.\n"
 
 
+def _can_be_keyword(key: object) -> bool:
+    return isinstance(key, str) and key.isascii() and key.isidentifier() and not iskeyword(key)
+
+
 def _literal(value: Any, indent: str, named: Mapping[str, list]) -> str:
     """`named` are lists that are already defined under these names."""
     for name, steps in named.items():
@@ -27,22 +31,12 @@ def _literal(value: Any, indent: str, named: Mapping[str, list]) -> str:
         return f"float('{value}')"
     inner = indent + "    "
     if isinstance(value, Mapping):
-        if all(
-            isinstance(k, str) and k.isascii() and k.isidentifier() and not iskeyword(k)
-            for k in value
-        ):
-            ends, items = (
-                ("dict(", ")"),
-                [f"{k}={_literal(v, inner, named)}" for k, v in value.items()],
-            )
+        texts = {key: _literal(item, inner, named) for key, item in value.items()}
+        if all(map(_can_be_keyword, value)):
+            ends, items = ("dict(", ")"), [f"{key}={text}" for key, text in texts.items()]
         else:
-            ends, items = (
-                ("{", "}"),
-                [
-                    f"{_literal(k, inner, named)}: {_literal(v, inner, named)}"
-                    for k, v in value.items()
-                ],
-            )
+            ends = ("{", "}")
+            items = [f"{_literal(key, inner, named)}: {text}" for key, text in texts.items()]
     elif isinstance(value, list | tuple):
         ends = ("[", "]") if isinstance(value, list) else ("(", ")")
         items = [_literal(item, inner, named) for item in value]
@@ -61,6 +55,7 @@ class PlainConfig(Config):
 
     @property
     def pretty_text(self) -> str:
+        """The config as source, as checkpoints store it."""
         return self._as_source({})
 
     @property
