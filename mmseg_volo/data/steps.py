@@ -100,6 +100,7 @@ def _step_lists(step: Any) -> Iterator[list]:
 
 
 def all_steps(pipeline: Any) -> list[Any]:
+    """A built pipeline's steps, with those inside other steps."""
     return [step for steps in _step_lists(pipeline) for step in steps]
 
 

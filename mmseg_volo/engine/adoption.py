@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.hooks import CheckpointHook
 from mmseg.registry import HOOKS, LOOPS, MODELS
 
 from mmseg_volo.backbones.base import Backbone
-from mmseg_volo.engine.checkpoints import SafeCheckpointHook
+from mmseg_volo.engine.checkpoint_hook import SafeCheckpointHook
 from mmseg_volo.engine.scoring_loop import ScoringLoop
 from mmseg_volo.engine.train_loop import Guarded
 from mmseg_volo.recipes.draft import entries, value_at
@@ -21,7 +22,8 @@ def _name_of(part: Any, default: str = "") -> str:
 
 
 def _is_a(part: Any, registry: Any, base: type) -> bool:
-    kind = registry.get(part["type"]) if isinstance(part["type"], str) else part["type"]
+    kind = part.get("type")
+    kind = registry.get(kind) if isinstance(kind, str) else kind
     return isinstance(kind, type) and issubclass(kind, base)
 
 
@@ -93,8 +95,13 @@ def _adopt_hooks(cfg: Config, by_epoch: bool) -> None:
         }
     key = "default_hooks.checkpoint"
     _check_is_ours(key, hooks.checkpoint, HOOKS, SafeCheckpointHook, "SafeCheckpointHook")
-    if any(_name_of(hook) == "CheckpointHook" for hook in cfg.get("custom_hooks") or []):
-        raise UserError(f"A CheckpointHook in custom_hooks would overwrite the files of {key}.")
+    others = [f"default_hooks.{name}" for name in hooks if name != "checkpoint"]
+    for other in *others, *entries(cfg, "custom_hooks"):
+        if _is_a(value_at(cfg, other) or {}, HOOKS, CheckpointHook):
+            raise UserError(
+                f"{other} is a second CheckpointHook, and would overwrite and delete the files of "
+                f"{key}. Give its settings to that one."
+            )
 
 
 def adopt(cfg: Config) -> None:

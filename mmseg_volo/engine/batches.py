@@ -21,6 +21,7 @@ class BatchPlan:
 
     @property
     def passes(self) -> int:
+        """How many forward and backward passes one step takes."""
         return -(-self.total // (self.ranks * self.most))
 
     @property
@@ -54,6 +55,7 @@ class BatchPlan:
 
 
 def seed_everything(*key: int, gpus: bool = False) -> None:
+    """Seed Python, NumPy and PyTorch. Keys that differ anywhere give unrelated streams."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(np.random.SeedSequence(key).generate_state(4))

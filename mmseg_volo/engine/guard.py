@@ -65,6 +65,7 @@ class GuardedOptimWrapper(OptimWrapper):
         return _SCALING | own
 
     def begin_pass(self, weight: float, is_last: bool) -> None:
+        """Call before each `train_step`. `weight` is the factor of that pass's loss."""
         self.pass_weight, self.is_last_pass = weight, is_last
         if self._clean_statistics is None:
             self._clean_statistics = [buffer.clone() for buffer in self.statistics]
@@ -100,6 +101,7 @@ class GuardedOptimWrapper(OptimWrapper):
             super().zero_grad(**options)
 
     def step(self, **options: Any) -> None:
+        """After the last pass: step, unless any rank's loss, gradient or statistic is bad."""
         if not self.is_last_pass:
             return
         groups = self.optimizer.param_groups
@@ -141,11 +143,13 @@ class GuardedOptimWrapper(OptimWrapper):
         self.clean_steps *= ~grown
 
     def scale_state(self) -> dict[str, float]:
+        """Float16's loss scale, for a checkpoint."""
         return dict(
             scale=self.scale.item(), clean_steps=self.clean_steps.item(), scaled=self.scales_loss
         )
 
     def load_scale_state(self, state: dict[str, float]) -> None:
+        """Restore `scale_state`, if both that run and this one scale their loss."""
         if self.scales_loss and state["scaled"]:
             self.scale.fill_(state["scale"])
             self.clean_steps.fill_(state["clean_steps"])

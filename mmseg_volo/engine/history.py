@@ -42,16 +42,19 @@ class History:
         return history
 
     def best_score(self, key: str) -> float | None:
+        """The best value of this metric so far, if it has been followed."""
         if key in self.leaders:
             return self.leaders[key]["score"]
         best = self.best or {}
         return best.get("summary", best).get(key)
 
     def protected(self) -> set[int]:
+        """The checkpoints that are never deleted."""
         bests = [*self.leaders.values(), *filter(None, [self.best])]
         return {*self.kept, *(best["iteration"] for best in bests)}
 
     def start_scores_afresh(self) -> None:
+        """Forget the best scores, but keep their checkpoints."""
         self.kept, self.best, self.leaders = sorted(self.protected()), None, {}
 
     def spare(self, saved: list[int], most: int) -> list[int]:
@@ -62,4 +65,5 @@ class History:
         return [number for number in saved if number not in wanted]
 
     def write(self, folder: Path) -> None:
+        """Replace the folder's `history.json`."""
         write_json(folder / HISTORY, asdict(self), indent=None)

@@ -136,6 +136,7 @@ class ExactIoUMetric(BaseMetric):
         return self._means(self.confusion) if self.confusion else {}
 
     def evaluate(self, size: int) -> dict:
+        """The scores in percent over all ranks, for a data set of `size` images."""
         if (seen := sum(all_gather_object(self._images))) > size:
             raise UserError(
                 f"The ranks scored {seen} images, but there are {size}. Use ScoringLoop, or give "
@@ -147,9 +148,11 @@ class ExactIoUMetric(BaseMetric):
         return {self.key_of(name): value for name, value in self.scores.items()}
 
     def key_of(self, name: str) -> str:
+        """A score's name among the evaluator's results."""
         return f"{self.prefix}/{name}" if self.prefix else name
 
     def result_keys(self) -> list[str]:
+        """The names that `evaluate` will give, known before any image is scored."""
         perfect = Confusion("ab", np.eye(2, dtype=int))
         return [self.key_of(name) for name in self._means(perfect)]
 

@@ -66,8 +66,8 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
         for group in params:
             tensors: list[torch.Tensor] = group.pop("params")
             settings = {k: v for k, v in group.items() if not k.endswith("_mult")}
-            groups.setdefault(repr(sorted(settings.items())), dict(settings, params=[]))
-            groups[repr(sorted(settings.items()))]["params"] += tensors
+            merged = groups.setdefault(repr(sorted(settings.items())), dict(settings, params=[]))
+            merged["params"] += tensors
         params[:] = groups.values()
 
 
@@ -118,9 +118,8 @@ class LayerDecayConstructor(MergedGroupsConstructor):
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 rate = self.base_lr * settings["decay_rate"] ** (top - numbers.get(parameter, top))
-                decay = (
-                    0.0 if parameter.ndim == 1 or name.endswith(".bias") else self.base_wd or 0.0
-                )
+                is_vector = parameter.ndim == 1 or name.endswith(".bias")
+                decay = 0.0 if is_vector else self.base_wd or 0.0
                 group = groups.setdefault(
                     (rate, decay), dict(lr=rate, weight_decay=decay, params=[])
                 )

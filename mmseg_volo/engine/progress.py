@@ -14,11 +14,13 @@ _SAID = "said"
 
 
 def say(message: str) -> None:
+    """Log a line and show it on the console, on rank 0 alone."""
     if is_main_process():
         MMLogger.get_current_instance().info(message, extra={_SAID: True})
 
 
 def warn(message: str) -> None:
+    """Like `say`, as a warning on stderr."""
     if is_main_process():
         MMLogger.get_current_instance().warning(message)
 

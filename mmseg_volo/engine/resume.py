@@ -19,6 +19,7 @@ from mmseg_volo_lite.work_dir import checkpoints_in
 
 
 def newest_whole(folder: Path) -> tuple[str, dict] | None:
+    """The path and content of the last checkpoint that can be read; None if there are none."""
     saved = checkpoints_in(folder)
     for path in reversed(saved.values()):
         try:
@@ -115,6 +116,7 @@ def _resume_schedulers(
 
 
 def resume_from(runner: Any, source: str, checkpoint: dict) -> None:
+    """Restore the weights, optimiser, schedule and loop from the content of the file `source`."""
     meta, loop = checkpoint["meta"], runner.train_loop
     _check_same_run(runner, source, meta)
     if changes := _changes(runner, meta):

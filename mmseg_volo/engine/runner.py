@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import barrier, is_main_process
+from mmengine.dist import barrier, is_main_process, master_only
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODEL_WRAPPERS, RUNNERS
 from mmengine.runner import Runner
@@ -18,6 +18,7 @@ from torch import nn
 from mmseg_volo.compat import launching_on_cpus
 from mmseg_volo.data.building import survey
 from mmseg_volo.engine.adoption import adopt
+from mmseg_volo.engine.checkpoint_hook import SafeCheckpointHook
 from mmseg_volo.engine.fine_tuning import adapt_for_fine_tuning
 from mmseg_volo.engine.guard import guarded
 from mmseg_volo.engine.locking import locked
@@ -27,6 +28,7 @@ from mmseg_volo.engine.step import unwrapped
 from mmseg_volo.models.acceleration import compile_blocks
 from mmseg_volo.models.devices import avoid_waiting_for_gpu, pick_device
 from mmseg_volo.recipes.fitting import without_downloads
+from mmseg_volo.recipes.plain import plain_content
 from mmseg_volo.recipes.text import PlainConfig
 from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
 from mmseg_volo_lite.errors import UserError, blaming_config, listing
@@ -58,13 +60,15 @@ class SegRunner(Runner):
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> "SegRunner":
-        cfg = PlainConfig(deepcopy(cfg.to_dict() if isinstance(cfg, Config) else cfg))
+        """Build a runner from a copy of `cfg`, with our parts in place of the stock ones."""
+        cfg = PlainConfig(plain_content(cfg) if isinstance(cfg, Config) else deepcopy(cfg))
         pick_device()
         with blaming_config("the config"):
             adopt(cfg)
             return super().from_cfg(cfg)
 
     def setup_env(self, env_cfg: dict) -> None:
+        """Also lets several ranks run on CPUs."""
         on_gpu = torch.cuda.is_available()
         dist_cfg = dict(env_cfg.get("dist_cfg", {}), **({} if on_gpu else dict(backend="gloo")))
         with nullcontext() if on_gpu else launching_on_cpus():
@@ -94,6 +98,7 @@ class SegRunner(Runner):
         return super().build_model(model)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
+        """On CPUs, which the stock method cannot distribute over, SyncBN becomes BatchNorm."""
         if torch.cuda.is_available():
             avoid_waiting_for_gpu(model)
             return super().wrap_model(model_wrapper_cfg, model)
@@ -151,6 +156,7 @@ class SegRunner(Runner):
             ) from error
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict:
+        """Load the weights of a file, URL or work dir; for training, adapted to the data."""
         source, model = find_checkpoint(filename), unwrapped(self.model)
         checkpoint, self.already_read = self.already_read or read_checkpoint(source), None
         checkpoint["state_dict"] = tensors_of(checkpoint, source)
@@ -165,7 +171,15 @@ class SegRunner(Runner):
         say(f"Loaded {source}.")
         return checkpoint
 
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        """For hooks. Their files must not spoil the run's own."""
+        keepers = (hook for hook in self.hooks if isinstance(hook, SafeCheckpointHook))
+        if not any(hook.claims(self, Path(out_dir, filename)) for hook in keepers):
+            super().save_checkpoint(out_dir, filename, *args, **kwargs)
+
     def load_or_resume(self) -> None:
+        """Continue the run that `train` has found, or else load `load_from`."""
         if self._resumed:
             resume_from(self, *self._resumed)
             self._resumed, self._has_loaded = None, True
@@ -194,9 +208,12 @@ class SegRunner(Runner):
 
     def _maybe_compile(self, target: str) -> None:
         if options := self.cfg.get("compile"):
-            compile_blocks(unwrapped(self.model), **(options if isinstance(options, dict) else {}))
+            options = options if isinstance(options, dict) else {}
+            with blaming_config("the config's compile"):
+                compile_blocks(unwrapped(self.model), **options)
 
     def train(self) -> nn.Module:
+        """Lock and check the work dir, check the labels, and train."""
         folder = Path(self.work_dir)
         with locked(folder) if is_main_process() else nullcontext():
             if not self._resume and checkpoints_in(folder):
@@ -216,6 +233,7 @@ class SegRunner(Runner):
             return super().train()
 
     def test(self) -> dict:
+        """Score the test set, and write `metrics.json` and the report."""
         folder = folder_for_test_results(Path(self.work_dir))
         self._training = False
         self._maybe_compile("test_step")

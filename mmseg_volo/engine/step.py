@@ -16,10 +16,12 @@ _CPU_PIXELS_PER_PASS = 2**20
 
 
 def unwrapped(model: nn.Module) -> Any:
+    """The segmentor itself, without a wrapper for several ranks."""
     return model.module if is_model_wrapper(model) else model
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Where the model's weights are."""
     return next(model.parameters()).device
 
 
@@ -31,12 +33,14 @@ class Outcome:
         self._arrived = torch.cuda.current_stream().record_event() if values.is_cuda else None
 
     def read(self) -> dict[str, float]:
+        """The values by name, once they have arrived."""
         if self._arrived:
             self._arrived.synchronize()
         return dict(zip(self._names, self._values.tolist()))
 
 
 def samples_in(batch: Any) -> Sequence[Any]:
+    """A collated batch's data samples."""
     if not isinstance(batch, Mapping) or "data_samples" not in batch:
         raise UserError(
             "A batch must hold `inputs` and `data_samples`. End the pipeline with PackSegInputs, "
@@ -46,6 +50,8 @@ def samples_in(batch: Any) -> Sequence[Any]:
 
 
 class TrainStep:
+    """Call it with a rank's batch and that batch's parts, as `BatchPlan.parts` gives them."""
+
     def __init__(self, model: Any, wrapper: GuardedOptimWrapper) -> None:
         self.model, self.wrapper, self.device = model, wrapper, device_of(model)
 
@@ -73,9 +79,8 @@ class TrainStep:
             own = batch if len(parts) == 1 else {key: x[part] for key, x in batch.items()}
             for name, value in self._pass(own, weight, index == len(parts) - 1).items():
                 totals[name] = totals[name] + value if name in totals else value
-        stop = (
-            0 if self.wrapper.is_accumulating else signal.number
-        )  # a checkpoint holds no gradients
+        # A checkpoint holds no gradients, so a stop waits for the step that uses them.
+        stop = 0 if self.wrapper.is_accumulating else signal.number
         totals |= self.wrapper.findings | dict(stop=self._on_device(stop))
         shared = torch.stack(list(totals.values()))
         all_reduce(shared)
@@ -98,6 +103,7 @@ class TrainStep:
         return self.probe_gpu(batch_of) if wanted > 1 else 1
 
     def probe_gpu(self, batch_of: Callable[[int], dict]) -> int:
+        """The most samples that fit on every rank, estimated from passes with one and two."""
         first = self._peak_of_trial(batch_of(1))
         at_rest = torch.cuda.memory_allocated()
         # AdamW has yet to make its two moments, unless this run was resumed.

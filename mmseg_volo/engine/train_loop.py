@@ -1,24 +1,22 @@
 """The training loops: the recipe's batch on any hardware, guards, and a clean stop."""
 
-import math
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
-from itertools import count, islice
 from typing import Any
 
+import torch
 from mmengine.dist import all_gather_object
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mmseg_volo.data.building import build_dataset
-from mmseg_volo.engine.batches import BatchPlan, ShuffledStream, seed_everything
+from mmseg_volo.engine.batches import BatchPlan, seed_everything
 from mmseg_volo.engine.guard import guarded
-from mmseg_volo.engine.loading import Batches, Draw, loader_settings, read_ahead
+from mmseg_volo.engine.loading import Batches, Draw, read_ahead
 from mmseg_volo.engine.progress import say, warn
-from mmseg_volo.engine.scoring_loop import ignored_labels
+from mmseg_volo.engine.sampling import build_train_loader, draws_of
 from mmseg_volo.engine.signals import StopSignal
 from mmseg_volo.engine.step import Outcome, TrainStep, samples_in, unwrapped
 from mmseg_volo_lite.errors import Stopped, UserError, listing
@@ -30,6 +28,12 @@ def _check_counts(**counts: Any) -> None:
     for name, value in counts.items():
         if not isinstance(value, int) or value < 1:
             raise UserError(f"train_cfg.{name}={value} must be a whole number from 1 up.")
+
+
+def _reads_each_step(hook: Any) -> bool:
+    """Whether this is a user's hook that must get each step's own losses, as it does in stock."""
+    package = hook.after_train_iter.__module__.partition(".")[0]
+    return package not in ("mmengine", "mmseg", "mmseg_volo")
 
 
 class Guarded(BaseLoop):
@@ -57,7 +61,7 @@ class Guarded(BaseLoop):
     def _build_loader(
         self, runner: Any, cfg: dict, batch_size: int | None, micro_batch_size: int | None
     ) -> DataLoader:
-        """A stock loader, for hooks to look at, and for its sampler and settings."""
+        """Also sets the loop's own state, as the stock constructors take a finished loader."""
         if (per_rank := cfg.get("batch_size")) is not None:
             batch_size = per_rank * runner.world_size
             micro_batch_size = micro_batch_size or per_rank
@@ -71,29 +75,7 @@ class Guarded(BaseLoop):
         self._signal = StopSignal()
         self._unread: list[tuple[int, list[str], Outcome]] = []
 
-        head = getattr(unwrapped(runner.model), "decode_head", None)
-        ignore_index = getattr(head, "ignore_index", 255)
-        dataset = build_dataset(cfg["dataset"], ignored_labels(runner), ignore_index)
-        settings = loader_settings(cfg) | dict(dataset=dataset)
-        settings["batch_size"] = math.ceil(self.batch_size / runner.world_size)
-        has_own_order = any(map(cfg.get, ("sampler", "batch_sampler", "num_batch_per_epoch")))
-        if not (has_own_order or self.by_epoch):
-            settings["sampler"] = ShuffledStream(dataset, self.seed)
-        elif self.batch_size % runner.world_size:
-            raise UserError(
-                f"train_cfg.batch_size={batch_size} must be a multiple of the {runner.world_size} "
-                "ranks, since a sampler gives each as many samples."
-            )
-        settings["sampler"] = settings.get("sampler") or dict(type="DefaultSampler", shuffle=True)
-        is_endless = "InfiniteSampler" in str(cfg.get("sampler"))
-        if self.by_epoch and is_endless:
-            raise UserError(
-                "An epoch of train_dataloader's InfiniteSampler never ends. Use DefaultSampler."
-            )
-        loader = runner.build_dataloader(settings, seed=self.seed)
-        if not len(loader) and has_own_order:
-            raise UserError("train_dataloader has fewer samples than a batch, and drop_last=True.")
-        return loader
+        return build_train_loader(runner, cfg, self.batch_size, self.seed, self.by_epoch)
 
     def iteration_of(self, count: int) -> int:
         """The iteration at which this many of the loop's own units end."""
@@ -107,7 +89,12 @@ class Guarded(BaseLoop):
         on_time = not within and (units % interval == 0 or done == self.max_iters)
         return self.runner.val_loop is not None and units >= self.val_begin and on_time
 
+    def ends_after(self, done: int) -> bool:
+        """Whether iteration `done` is the last. A hook's `stop_training` lets an epoch finish."""
+        return done == self.max_iters or (self.stop_training and done % self.iteration_of(1) == 0)
+
     def state_dict(self) -> dict:
+        """What a resume needs besides the iteration."""
         return dict(self.wrapper.scale_state(), faults_in_a_row=self.faults_in_a_row)
 
     def _trial_batch(self, size: int) -> dict:
@@ -141,33 +128,6 @@ class Guarded(BaseLoop):
         )
         return plan
 
-    def _sampled_numbers(self) -> Iterator[list[int]]:
-        """The batches of the config's own sampler, from this iteration on."""
-        loader = self.dataloader
-        if self.by_epoch:
-            yield from islice(loader.batch_sampler, self._iter % len(loader), None)
-            return
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-
-        def endless() -> Iterator[list[int]]:
-            for epoch in count():
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-                yield from loader.batch_sampler
-
-        yield from islice(endless(), self._iter, None)
-
-    def _draws(self, steps: range) -> Iterator[list[Draw]]:
-        """A sample's randomness comes from the seed and its position in the run alone."""
-        rank, sampler = self.runner.rank, self.dataloader.sampler
-        if isinstance(sampler, ShuffledStream):
-            for step in steps:
-                positions = [step * self.plan.total + place for place in self.plan.places(rank)]
-                yield [Draw(sampler[position], (self.seed, 1, position)) for position in positions]
-        else:
-            for step, numbers in zip(steps, self._sampled_numbers()):
-                yield [Draw(n, (self.seed, 3, step, rank, i)) for i, n in enumerate(numbers)]
-
     def settle(self, keep: int = 0) -> dict[str, float] | None:
         """Read the outcomes of all but the last `keep` steps, and return the latest losses."""
         losses = None
@@ -180,7 +140,7 @@ class Guarded(BaseLoop):
             if skipped > 0:
                 self.faults_in_a_row += 1
                 self._report_fault(done, files)
-                losses = None
+                losses = losses if self._is_watched else None  # they would blot out the log's means
             elif skipped == 0:
                 self.faults_in_a_row = 0
         return losses
@@ -206,8 +166,10 @@ class Guarded(BaseLoop):
         outcome = self.step(batch, self.plan.parts(runner.rank, len(files)), self._signal)
         self._unread.append((self._iter + 1, files, outcome))
         # A GPU's outcome is read a step late, so that its queue never runs dry.
-        losses = self.settle(keep=int(on_gpu and not self.validation_due(self._iter + 1)))
-        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=losses)
+        can_wait = on_gpu and not self._is_watched and not self.validation_due(self._iter + 1)
+        losses = self.settle(keep=int(can_wait))
+        outputs = {name: torch.tensor(x) for name, x in losses.items()} if losses else None
+        runner.call_hook("after_train_iter", batch_idx=index, data_batch=batch, outputs=outputs)
         self._iter += 1
 
     def _train_until_validation(self, batches: Iterable[dict]) -> None:
@@ -220,8 +182,8 @@ class Guarded(BaseLoop):
                     self.runner.call_hook("after_train_epoch")
                     self._epoch += 1
                 self._decide_current_val_interval()
-                is_stopped = self.stop_signal or (self.stop_training and not self.by_epoch)
-                if is_stopped or self.validation_due(self._iter):
+                done = self._iter
+                if self.stop_signal or self.ends_after(done) or self.validation_due(done):
                     break
             # No rank leaves while rank 0 is saving: a launcher would then kill it.
             number = max(all_gather_object(self.stop_signal or self._signal.number))
@@ -232,7 +194,8 @@ class Guarded(BaseLoop):
         raise NotImplementedError
 
     def _train_until(self, last: int) -> None:
-        with closing(read_ahead(self.dataloader, self._draws(range(self._iter, last)))) as batches:
+        draws = draws_of(self, self.plan, range(self._iter, last))
+        with closing(read_ahead(self.dataloader, draws)) as batches:
             while self._iter < last and not self.stop_training:
                 before = self._iter
                 self._train_until_validation(batches)
@@ -252,6 +215,7 @@ class Guarded(BaseLoop):
         if self.resumed:
             self.wrapper.load_scale_state(self.resumed)
             self.faults_in_a_row = self.resumed["faults_in_a_row"]
+        self._is_watched = any(map(_reads_each_step, runner.hooks))
         runner.model.train()
         self.plan = self._plan_batch()
 
