@@ -58,6 +58,13 @@ def _check_same_run(runner: Any, source: str, meta: dict) -> None:
     _check_same(source, "classes", list(stored["classes"]), list(own["classes"]))
     formats = (ImageFormat.of(data.get("image_format")) for data in (stored, own))
     _check_same(source, "image scaling", *((str(x), x.mean, x.std) for x in formats))
+    loop = runner.train_loop
+    if loop.by_epoch and meta["iter"] // loop.iteration_of(1) != meta["epoch"]:
+        raise UserError(
+            f"{source} has finished {meta['epoch']} epochs in {meta['iter']} iterations, but an "
+            f"epoch now has {loop.iteration_of(1)}. Resume with the same batch_size, ranks and "
+            "data, or start another run with --cfg-options load_from=CHECKPOINT."
+        )
     if meta["iter"] > runner.max_iters:
         raise UserError(
             f"{source} is past this run's {runner.max_iters} iterations. Repeat the first --iters."

@@ -146,6 +146,18 @@ class SegRunner(Runner):
             )
         return loop
 
+    def _check_same_numbering(self) -> None:
+        """Validation may name its classes otherwise, but not give one name another number."""
+        if self.val_loop is None:
+            return
+        loops = self.train_loop, self.val_loop
+        trained, scored = (list(loop.dataloader.dataset.metainfo["classes"]) for loop in loops)
+        if moved := [own for own, other in zip(scored, trained) if own != other and own in trained]:
+            raise UserError(
+                f"val_dataloader numbers {listing(moved)} otherwise than train_dataloader. Give "
+                "both data sets the same metainfo."
+            )
+
     def _init_model_weights(self) -> None:
         try:
             super()._init_model_weights()
@@ -227,6 +239,7 @@ class SegRunner(Runner):
             barrier()
             self._training = True
             self._find_run_to_resume(folder)
+            self._check_same_numbering()
             self.trained_scale = self._scale_of_images()
             # `config.py` describes the run, not this start of it.
             self.cfg.update(resume=False, launcher="none")

@@ -93,6 +93,13 @@ def test_a_sampler_on_the_global_generator_resumes_in_its_order(text, train, tmp
     assert same_weights(tmp_path / "run/iter_8.pth", tmp_path / "whole/iter_8.pth")
 
 
+def test_a_resume_that_would_skip_epochs_is_refused(train, capsys):
+    assert train(EPOCHS + SAMPLER) == 0
+    longer = "train_cfg.update(max_epochs=9)\ntrain_dataloader.update(batch_size=6)"
+    assert train(EPOCHS + SAMPLER + longer) == 2
+    assert "an epoch now has 2" in capsys.readouterr().err
+
+
 PURE_PYTHON = """
 from math import pi
 

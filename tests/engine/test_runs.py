@@ -65,7 +65,8 @@ def unbroken(command, tmp_path_factory, on_the_cpu):
 
 
 def apart(words, launcher=("mmseg-volo",), **env):
-    return start(*launcher, *words, env=dict(env, PYTHONPATH=str(ROOT)), start_new_session=True)
+    paths = f"{ROOT}{os.pathsep}{ROOT / 'lite'}"
+    return start(*launcher, *words, env=dict(env, PYTHONPATH=paths), start_new_session=True)
 
 
 def test_kills_while_saving_and_other_workers_change_no_bit(command, unbroken, tmp_path):

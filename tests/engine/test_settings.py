@@ -109,6 +109,11 @@ def train(shapes, tmp_path):
         ),
         ("model = dict(backbone=dict(arch=lambda: 0))", "model.backbone.arch"),
         ("compile = dict(targett='train_step')", "targett"),
+        (
+            "val_dataloader = dict(dataset=dict(metainfo=dict("
+            "classes=['disc', 'ground', 'box', 'triangle'])))",
+            "numbers disc, ground",
+        ),
         ("lr_config = dict(policy='poly')", "lr_config"),
         ("runner_type = 'FlexibleRunner'", "runner_type"),
         ("model = dict(test_cfg=dict(mode='slid'))", "slid"),
