@@ -1,5 +1,6 @@
 """The commands that read a config but start no run."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from mmseg_volo.recipes.loading import load_config
 from mmseg_volo.recipes.options import parse_options
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.labels.scheme import IGNORED
+from mmseg_volo_lite.predict.onnx_file import OnnxFile
 from mmseg_volo_lite.predict.predictor import is_exported
 from mmseg_volo_lite.prepare.check import check_folders, check_pairs
 from mmseg_volo_lite.tables import table_text
@@ -82,6 +84,11 @@ def export(args: Namespace) -> None:
         f"Wrote {args.out}, which takes images of shape (N, {', '.join(map(str, shape))}). "
         f"ONNX Runtime's logits are within {distance:.1e} of PyTorch's."
     )
+    metadata = OnnxFile(args.out.read_bytes()).metadata
+    if obstacle := json.loads(metadata["spec"])["obstacle"]:
+        print(f"The model also needs {obstacle}, so `predict` takes only its checkpoint.")
+    elif "any_size" not in metadata:
+        print("Its network runs at that size alone, so `predict` refuses smaller images.")
 
 
 def configs(args: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The manual's page on deployment, run as written, with the lite package in an empty environment."""
+"""The manual's page on deployment, run as written, with the lite package installed alone."""
 
 import json
 import shlex
@@ -93,8 +93,10 @@ def test_the_python_examples(deployed, monkeypatch):
     assert names["mask"].shape == (1, 128, 128)
 
 
-def test_the_specs_page_is_enough_to_repeat_predict(deployed):
-    session = onnxruntime.InferenceSession(deployed / "model.onnx")
+def test_the_specs_page_is_enough_to_repeat_predict(deployed, monkeypatch):
+    monkeypatch.chdir(deployed)
+    exec(examples("spec.md")[0], {})
+    session = onnxruntime.InferenceSession("any_size.onnx")
     spec = json.loads(session.get_modelmeta().custom_metadata_map["spec"])
     image, typical, rule = mosaic(3)[0][:300], spec["trained"]["typical"], spec["resize"]
     fit = min(max(rule["scale"]) / max(typical), min(rule["scale"]) / min(typical))

@@ -121,6 +121,10 @@ def test_five_bands_from_files_to_onnx(trained, tmp_path, monkeypatch):
     mask = Predictor("demo", "run")("images/7.tif")
     assert (mask == labels).mean() > 0.93
     assert run("export", "run/config.py", "run", "--out", "model.onnx") == 0
+    for image in bands, bands[:70, :99], np.tile(bands, (2, 2, 1))[:200]:
+        for tta in False, True:
+            want, got = (Predictor(model, tta=tta)(image) for model in ("run", "model.onnx"))
+            assert (got == want).mean() > 0.999
     logits, session = run_onnx("model.onnx", bands[None])
     assert (logits[0].argmax(0) == mask).mean() > 0.999
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1"]
