@@ -83,7 +83,7 @@ class TorchBackend:
     @torch.no_grad()
     def run_own_way(self, image: Path | np.ndarray, with_probabilities: bool) -> Band:
         batch, model = self._batch_of(image), self.model
-        has_views = isinstance(batch["inputs"][0], list)
+        has_views = isinstance(batch["inputs"][0], list | tuple)
         with autocast(self._amp, self.device):
             if has_views:
                 (result,) = merged_views(model, model.test_step, batch, with_probabilities)
