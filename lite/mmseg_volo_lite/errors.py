@@ -1,3 +1,5 @@
+"""The errors that the command line reports without a traceback, and help in wording them."""
+
 import re
 import traceback
 from collections.abc import Iterator, Sequence

@@ -18,11 +18,12 @@ Result = TypeVar("Result")
 
 
 def cores() -> int:
+    """How many CPU cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def progress(items: Iterable[Item], title: str, total: int, *, show: bool = True) -> Iterable[Item]:
-    """A bar on a terminal; nothing in a log file."""
+    """The items, with a bar on a terminal and nothing in a log file."""
     return tqdm(items, title, total, leave=False, unit="image", disable=None if show else True)
 
 
@@ -44,7 +45,10 @@ def long_progress(
 def each(
     work: Callable[[Item], Result], items: Sequence[Item], title: str
 ) -> Iterator[Result | UserError]:
-    """`work(item)` in order, or the fault that it met. Threads do, since decoders free the GIL."""
+    """Yield `work(item)` in the items' order, or the `UserError` that it raised.
+
+    Threads are enough, since image decoders release the GIL.
+    """
 
     def attempt(item: Item) -> Result | UserError:
         try:

@@ -12,7 +12,7 @@ HISTORY = "history.json"
 LAST = "last_checkpoint"
 METRICS = "metrics.json"
 REPORT = "report.html"
-# Version 1 wrote no headers, but these are particular to its files too.
+# What marks each file as ours. Version 1 wrote no headers, so its own text is matched too.
 _SIGNS = {
     CONFIG: rb"\A# Written by mmseg-volo|type='GuardedTrainLoop'(?s:.*)\nlauncher = 'none'\n",
     LAST: rb"iter_\d+\.pth\Z",
@@ -32,9 +32,8 @@ def is_ours(path: Path) -> bool:
 
 def check_writable(folder: Path, *names: str) -> None:
     """Raise if any of these files is there, and is somebody else's."""
-    if foreign := [
-        name for name in names if (folder / name).exists() and not is_ours(folder / name)
-    ]:
+    present = [name for name in names if (folder / name).exists()]
+    if foreign := [name for name in present if not is_ours(folder / name)]:
         raise UserError(
             f"{folder} holds {listing(foreign)}, which mmseg-volo did not write and would replace. "
             "Choose another --work-dir, or move them away."
@@ -42,13 +41,13 @@ def check_writable(folder: Path, *names: str) -> None:
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By iteration, oldest first."""
+    """A folder's `iter_N.pth` files by their iteration, oldest first."""
     matches = (re.fullmatch(r"iter_(\d+)\.pth", path.name) for path in folder.glob("iter_*.pth"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def best_checkpoint(folder: Path) -> Path | None:
-    """The one that `metrics.json` describes."""
+    """The checkpoint that a work dir's `metrics.json` describes, if it is still there."""
     name = read_json(folder / METRICS).get("checkpoint") if is_ours(folder / METRICS) else None
     return next((path for path in checkpoints_in(folder).values() if path.name == name), None)
 

@@ -40,6 +40,8 @@ _NUMBER = r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?"
 
 @dataclass(frozen=True)
 class Entry:
+    """One row of a class table: a name, and the value or colour that marks it in masks."""
+
     name: str
     value: int | None = None
     colour: Colour | None = None
@@ -56,16 +58,18 @@ def parse_colour(text: object) -> Colour | None:
 
 
 def whole_number(text: object) -> int | None:
-    """Spreadsheets write 200 as 200.0 or 2.0E+02, too."""
+    """The integer in a cell, or None. Spreadsheets write 200 as 200.0 or 2.0E+02, too."""
     match = re.fullmatch(_NUMBER, str(text).strip())
     return int(float(match[0])) if match and float(match[0]).is_integer() else None
 
 
 def title_key(title: object) -> str:
+    """A column's title in lower-case letters alone: `Class_Name 1` gives `classname`."""
     return re.sub(r"[\W\d_]", "", str(title).lower())
 
 
 def colour_in(text: object, row: object) -> Colour:
+    """As `parse_colour`, but raises a ValueError that names `row` if there is no colour."""
     if (colour := parse_colour(text)) is None:
         raise ValueError(f"{text!r} in {row} is no colour: write R,G,B from 0 to 255, or #RRGGBB")
     return colour
@@ -101,33 +105,43 @@ def _check_not_mixed(rows: Sequence[Mapping], column: str) -> None:
         )
 
 
-def from_records(records: Iterable[Iterable[tuple[Any, Any]]]) -> list[Entry]:
+def _name_and_value_columns(rows: Sequence[Mapping[str, Any]]) -> tuple[str, str | None]:
     """Columns go by their titles, or else by being the only one of text or of whole numbers."""
-    rows = [_cells(record) for record in records]
     painted = {*_COLOUR_COLUMNS, *chain(*_CHANNELS), "a", "alpha"}
     columns = [c for c in dict.fromkeys(chain(*rows)) if c not in painted]
     numeric = [
         c for c in columns if all(whole_number(row[c]) is not None for row in rows if c in row)
     ]
     text = [column for column in columns if column not in numeric]
-    names = (
-        [c for c in NAME_COLUMNS if c in text] or text or [c for c in NAME_COLUMNS if c in columns]
-    )
+    titled_as_names = [column for column in NAME_COLUMNS if column in columns]
+    names = [column for column in titled_as_names if column in text] or text or titled_as_names
     if not names:
         raise ValueError("no column holds the class names: title one `name`")
-    numeric = [column for column in numeric if column != names[0]]
-    values = [column for column in _VALUE_COLUMNS if column in numeric][:1] or numeric
-    titled = [column for column in _VALUE_COLUMNS if column in columns]
-    for column in takewhile(lambda column: column not in values, titled + columns * (not values)):
-        if column != names[0] or column not in NAME_COLUMNS:
+    name_column = names[0]
+
+    numeric = [column for column in numeric if column != name_column]
+    titled_as_values = [column for column in _VALUE_COLUMNS if column in columns]
+    values = [column for column in titled_as_values if column in numeric][:1] or numeric
+    # A likelier column of values may have been passed over for a single cell of text.
+    candidates = titled_as_values if values else titled_as_values + columns
+    for column in takewhile(lambda column: column not in values, candidates):
+        if column != name_column or column not in NAME_COLUMNS:
             _check_not_mixed(rows, column)
     if len(values) > 1:
         raise ValueError(f"{' or '.join(values)} could hold the mask values: title one `value`")
+    return name_column, values[0] if values else None
+
+
+def from_records(records: Iterable[Iterable[tuple[Any, Any]]]) -> list[Entry]:
+    """One entry for each row, which is given as pairs of a column's title and its cell."""
+    rows = [_cells(record) for record in records]
+    name_column, value_column = _name_and_value_columns(rows)
     entries = []
     for row in rows:
-        if names[0] not in row:
+        if name_column not in row:
             raise ValueError(f"the row {list(row.values())} has no class name")
-        name, value = str(row[names[0]]), whole_number(row.get(values[0])) if values else None
+        name = str(row[name_column])
+        value = None if value_column is None else whole_number(row.get(value_column))
         entries.append(Entry(name, value, _colour_of(row, name)))
     return entries
 
@@ -139,13 +153,15 @@ def _name_in(item: object) -> str:
 
 
 def without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON and YAML readers would keep only the last of two equal keys."""
+    """A dict of these pairs, or a ValueError where JSON and YAML would drop a repeated key."""
     if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"it has the key {twice[0]!r} twice")
     return dict(pairs)
 
 
-class YamlLoader(yaml.BaseLoader):  # under which `no` and `on` stay names
+class YamlLoader(yaml.BaseLoader):
+    """Reads every scalar as text, so that `no` and `on` stay names, and refuses repeated keys."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         without_repeats([(str(key.value), value) for key, value in node.value])
         return super().construct_mapping(node, deep)
@@ -154,7 +170,8 @@ class YamlLoader(yaml.BaseLoader):  # under which `no` and `on` stay names
 def _from_pair(key: str, content: Any) -> Entry:
     if whole_number(key) is not None:
         return Entry(_name_in(content), whole_number(key))
-    if colour := parse_colour(key) if key.startswith(("#", "(")) or "," in key else None:
+    may_be_colour = key.startswith(("#", "(")) or "," in key
+    if may_be_colour and (colour := parse_colour(key)):
         return Entry(_name_in(content), colour=colour)
     if whole_number(content) is not None:
         return Entry(key, whole_number(content))

@@ -48,6 +48,8 @@ _LAYOUTS = (
 
 
 def _under_header(lines: list[str]) -> list[Entry] | None:
+    """The classes under the first line, or None if that line is no header."""
+    # Titles may hold spaces, so a space is the delimiter only if there is hardly any other.
     delimiter = max("\t;,| ", key=lambda mark: lines[0].count(mark) * (1 if mark == " " else 99))
     ended = (f"{line}\n" for line in lines)  # a quoted cell may hold a line break
     header, *rows = csv.reader(ended, delimiter=delimiter, skipinitialspace=True)
@@ -60,9 +62,9 @@ def _under_header(lines: list[str]) -> list[Entry] | None:
     above_numbers = rows and all(
         any(whole_number(cell) is not None for cell in row) for row in rows
     )
-    if len(set(titles) & KNOWN_COLUMNS) < 2 and (
-        delimiter == " " or not (above_numbers or set(titles) & set(NAME_COLUMNS))
-    ):
+    has_known_titles = len(set(titles) & KNOWN_COLUMNS) >= 2
+    looks_like_header = delimiter != " " and (above_numbers or set(titles) & set(NAME_COLUMNS))
+    if not (has_known_titles or looks_like_header):
         return None
     if re.search(r"\b\d+\b", lines[0]) or HEX.search(lines[0]):
         return None
@@ -88,9 +90,13 @@ def _with_numbers(names: list[str], numbers: list[list[int]], value_last: bool) 
 
 
 def _row_pattern(before: int, after: int) -> str:
-    lead = rf"{_BETWEEN}*+" * bool(before) + rf"(-?\d++)[.]?(?!\d)(?:{_BETWEEN}|-(?!\d))+?" * before
+    """A regex for a name with this many numbers on each side, each in a group."""
+    leading_number = rf"(-?\d++)[.]?(?!\d)(?:{_BETWEEN}|-(?!\d))+?"
     name = r"""\s*+(?P<name>"(?:[^"]|"")*+"|'[^']*+'|\S.*?(?:\([^()\d]*\))?)"""
-    trail = rf"{_BETWEEN}++(-?\d++)" * after + rf"{_BETWEEN}*+" * bool(after)
+    trailing_number = rf"{_BETWEEN}++(-?\d++)"
+    punctuation = rf"{_BETWEEN}*+"
+    lead = punctuation + leading_number * before if before else ""
+    trail = trailing_number * after + punctuation if after else ""
     return lead + name + trail + r"[\s,;]*+"
 
 
@@ -121,19 +127,19 @@ def _from_lines(lines: list[str]) -> list[Entry]:
                 raise ValueError(f"the row {lines[matches.index(None)]!r} lacks the others' colour")
             continue
         plain = [line for line in lines if not _is_numbered(line)]
-        if not before + after and len(lines) - len(plain) >= max(len(plain), 2):
+        names_only = before == after == 0
+        if names_only and len(lines) - len(plain) >= max(len(plain), 2):
             raise ValueError(
                 f"the row {(plain or lines)[-1]!r} is not laid out like the others: give each row "
                 "one value and one name, under the header `value,name`"
             )
         names = [_unquoted(match["name"]) for match in found]
         numbers = [[int(n) for i, n in enumerate(m.groups()) if i != before] for m in found]
-        if stray := [
-            row for row, name in zip(lines, names) if re.fullmatch(r"\d+([\s,;]+\d+)+", name)
-        ]:
+        stray = [row for row, name in zip(lines, names) if re.fullmatch(r"\d+([\s,;]+\d+)+", name)]
+        if stray:
             raise ValueError(f"the row {stray[0]!r} has numbers where its name should be")
         # "zone 1" and "zone 2" are names, whereas "1,zone" and "2,zone" are one class.
-        if len(set(names)) == len(names) or not plain or not before + after:
+        if len(set(names)) == len(names) or not plain or names_only:
             return _with_numbers(names, numbers, value_last=(before, after) == (3, 1))
     raise AssertionError("the last layout fits any row")
 
@@ -153,12 +159,14 @@ def _parse(text: str, suffix: str) -> list[Entry]:
     ]
     if long := next((line for line in lines if len(line) > 4000), None):
         raise ValueError(f"the line starting {long[:30]!r} is over 4,000 characters long")
-    for title_rows in range(min(len(lines), 4)):  # above a header of several columns
-        if (not title_rows or re.search(r"[\t;,|]", lines[title_rows])) and (
-            entries := _under_header(lines[title_rows:])
-        ):
-            titled = any(title_key(c) in KNOWN_COLUMNS for c in re.split(r"\W", lines[title_rows]))
-            if titled or not any(map(_is_numbered, lines[:title_rows])):  # else those are classes
+    for title_rows in range(min(len(lines), 4)):
+        header = lines[title_rows]
+        if title_rows and not re.search(r"[\t;,|]", header):
+            continue  # only a header of several columns may have title rows above it
+        if entries := _under_header(lines[title_rows:]):
+            titled = any(title_key(word) in KNOWN_COLUMNS for word in re.split(r"\W", header))
+            classes_above = any(map(_is_numbered, lines[:title_rows]))
+            if titled or not classes_above:
                 return entries
     return _from_lines(lines) if lines else []
 

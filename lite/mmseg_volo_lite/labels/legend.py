@@ -9,9 +9,9 @@ from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.labels.class_records import Entry, parse_colour
 from mmseg_volo_lite.labels.mask_survey import Survey
 from mmseg_volo_lite.labels.mask_values import (
-    decompressed,
     goes_by_colour,
     is_soft_binary,
+    snap_lossy_marks,
     values_of,
 )
 from mmseg_volo_lite.labels.masks import BLACK, TRANSPARENT, Colour, Mark
@@ -30,6 +30,8 @@ from mmseg_volo_lite.labels.sources import IGNORED, Sources, Value, as_colour, s
 
 @dataclass(frozen=True)
 class Legend:
+    """The classes of a set of masks, the class of each mark, and notes for the user."""
+
     classes: list[str]
     palette: list[Colour]
     values: list[list[Value]]  # of each class, then of the ignored pixels
@@ -59,6 +61,8 @@ def _parse_ignored(words: Sequence[str], table: Sequence[Entry], in_colour: bool
 
 
 class _Inference:
+    """Weighs the masks, the class table and `--ignore`. Call `names` before the other methods."""
+
     def __init__(self, survey: Survey, table: Sequence[Entry], ignore_words: Sequence[str]) -> None:
         self.survey, self.table, self.words = survey, table, ignore_words
         self.listed = {entry.colour for entry in table if entry.colour}
@@ -67,9 +71,11 @@ class _Inference:
         self.soft = is_soft_binary(survey, values, table)
         self.blurred = {m for m, v in values.items() if m.lossy or (self.soft and 0 < v < 255)}
         if self.soft:
-            values |= {m: 255 * (v > 127) for m, v in values.items() if not m.lossy}
-        known = self.listed and self.listed | _parse_ignored(ignore_words, table, True)
-        self.values = values | decompressed(survey, values, known, table)
+            values |= {m: 255 if v > 127 else 0 for m, v in values.items() if not m.lossy}
+        known = set(self.listed)
+        if known:
+            known |= _parse_ignored(ignore_words, table, in_colour=True)
+        self.values = values | snap_lossy_marks(survey, values, known, table)
         self.notes = []
         if self.blurred:
             self.notes.append("The masks have blurred edges: each pixel takes the nearest class.")
@@ -96,6 +102,7 @@ class _Inference:
 
     @property
     def found(self) -> set[Value]:
+        """The values in the masks that are not ignored so far."""
         return self.example.keys() - self.ignore
 
     def _name_colours(self) -> dict[Value, str]:
@@ -143,7 +150,8 @@ class _Inference:
                 self.ignore |= void_by_custom(
                     self.found, len(table), self.example, self.survey.one_beside_255
                 )
-            table = table and with_values(table, self.found, self.ignore, self.example)
+            if table:
+                table = with_values(table, self.found, self.ignore, self.example)
         self.table = table
         return {entry.value: entry.name for entry in table}
 
@@ -173,8 +181,10 @@ class _Inference:
 
     def _check_not_blurred(self) -> None:
         thin = sorted(self.found - self.solid)
+        # Numbers that count up from zero are likely classes, even if many of them are thin.
         counting = not self.in_colour and max(self.found, default=0) < 2 * len(self.found) < 256
-        if len(thin) > (max(len(self.found) // 2, 8) if counting else 2):
+        most_thin = max(len(self.found) // 2, 8) if counting else 2
+        if len(thin) > most_thin:
             raise UserError(
                 f"{self.example[thin[0]]} holds {spell(thin[0])}, one of {len(thin)} values that "
                 "fill no area: the masks look blurred or smoothly resized. Export them with hard "
@@ -195,7 +205,12 @@ class _Inference:
             return tuple(sorted(unseen.union(*(stored.get(v, ()) for v in own)), key=spell))
 
         *classes, ignored = values
-        unlisted = "nearest" if self.soft else "ignore" if "unlisted" in self.words else "refuse"
+        if self.soft:
+            unlisted = "nearest"
+        elif "unlisted" in self.words:
+            unlisted = "ignore"
+        else:
+            unlisted = "refuse"
         if unlisted == "ignore" and not self.blurred:  # there may be thousands
             ignored = [value for value in ignored if value in self.ignore]
         ignored = [*ignored, *self.ignore]  # also those that no mask has held so far
@@ -213,6 +228,12 @@ class _Inference:
 
 
 def infer_legend(survey: Survey, table: Sequence[Entry], ignore_words: Sequence[str]) -> Legend:
+    """Decide what each mark in the masks means, or raise if that is ambiguous.
+
+    Args:
+        table: the user's class table, which may be empty.
+        ignore_words: what was given to `--ignore`.
+    """
     inference = _Inference(survey, table, ignore_words)
     names, example = inference.names(), inference.example
     sources: dict[str, list[Value]] = {}

@@ -34,6 +34,7 @@ class Survey:
         self.one_beside_255 = False
 
     def add(self, path: Path, mask: Mask) -> None:
+        """Count one mask's marks. `path` is kept as an example for messages."""
         for mark, count, solid in zip(mask.marks, mask.counts().tolist(), mask.solid):
             self.pixels[mark] = self.pixels.get(mark, 0) + count
             self.example.setdefault(mark, path)
@@ -52,6 +53,7 @@ class Survey:
 
 
 def blurred_beyond_repair(path: Path, values: list) -> str:
+    """The message for a lossy mask whose values cannot be told apart."""
     return (
         f"{path} is a JPEG or the like, and its values {values[:6]} lie too close together to "
         "tell apart after compression. Export the masks again as PNG."

@@ -34,7 +34,8 @@ def goes_by_colour(survey: Survey, table: Sequence[Entry]) -> bool:
     if shown and shown <= set(map(as_colour, numbers)) and not numbered:
         return True
     # Nobody shows a class in a grey this dark: a grey file was given a palette, as in a GIF.
-    if {(grey,) * 3 for grey in range(1, 32)} >= in_palettes - {(255, 255, 255)} > set():
+    not_white = in_palettes - {(255, 255, 255)}
+    if not_white and not_white <= {(grey,) * 3 for grey in range(1, 32)}:
         return True
     # Optimisers and editors renumber each file's palette, so that only the colours agree.
     pairs = {(mark.number, mark.colour) for mark in marks if mark.number is not None}
@@ -117,7 +118,7 @@ def _check_no_thin_class(survey: Survey, values: Mapping[Mark, Value], levels: l
         )
 
 
-def decompressed(
+def snap_lossy_marks(
     survey: Survey, values: Mapping[Mark, Value], listed: Collection[Colour], table: Sequence[Entry]
 ) -> dict[Mark, Value]:
     """The marks of lossy masks, each with the nearest real value. Other masks are left alone."""

@@ -42,6 +42,7 @@ class Mask:
     no_data: float  # the number that the file declares for gaps
 
     def counts(self) -> np.ndarray:
+        """(marks,): how many pixels each mark has."""
         return np.bincount(self.run_marks, self.run_lengths).astype(int)
 
     def relabelled(self, classes: list[int]) -> np.ndarray:

@@ -15,6 +15,7 @@ _VOID_NAME = re.compile(r"_*(void|ignored?|unlabell?ed|unknown|no.?data|none|und
 
 
 def is_background(name: str) -> bool:
+    """Whether a class is called `background`, `_background_`, `BG` or the like."""
     return name.strip("_").lower() in ("background", "bg")
 
 
@@ -47,9 +48,15 @@ def check_top_is_no_object(found: set[int], solid: set[int], example: Mapping[in
 
 
 def void_by_custom(
-    found: set[int], names: int, example: Mapping[int, Path], one_beside_255: bool
+    found: set[int], name_count: int, example: Mapping[int, Path], one_beside_255: bool
 ) -> set[int]:
-    """Negative numbers mean "ignore", and so does 255 beside small class numbers."""
+    """The values that mean "ignore": negative ones, and 255 or 65535 beside small numbers.
+
+    Args:
+        name_count: how many classes the class table lists.
+        example: a mask that holds each value.
+        one_beside_255: whether any one mask holds both 1 and 255.
+    """
     top = max(found)
     void = {number for number in found if number < 0}
     rest = sorted(found - void - {top})
@@ -60,14 +67,16 @@ def void_by_custom(
             f"{example[1]} holds 1 and {example[255]} holds 255, but no mask holds both. Save all "
             "masks with the same values, or pass --ignore 255 if it marks unlabelled pixels."
         )
+    # Class numbers count up with few gaps, unlike grey levels such as 0, 128 and 255.
     counting = rest[-1] > 0 and (rest[-1] < 2 * len(rest) + 6 or 1 in np.diff(rest))
-    one_name_spare = counting and names == len(rest) + 1 > rest[-1] + 1
-    if one_name_spare or (rest == [0] and names > 2):
+    one_name_spare = counting and name_count == len(rest) + 1 and rest[-1] < len(rest)
+    if one_name_spare or (rest == [0] and name_count > 2):
         raise UserError(
             f"{example[top]} holds {top}, which could be a named class or unlabelled pixels. Pass "
             f"--ignore {top}, or put each class's value before its name in the class table."
         )
-    return void | {top} if counting or names == len(rest) > 1 else void
+    all_others_are_named = name_count > 1 and name_count == len(rest)
+    return void | {top} if counting or all_others_are_named else void
 
 
 def with_values(

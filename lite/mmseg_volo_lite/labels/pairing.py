@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import filterfalse, product
 from pathlib import Path
 
 from mmseg_volo_lite.errors import UserError
@@ -20,12 +20,15 @@ _ROLE = re.compile(rf"{_MASK_WORD.pattern}|images?|imgs?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Pairing:
+    """Pairs of an image and its mask, and the files that are left over."""
+
     pairs: list[tuple[Path, Path]]
     lone_images: list[Path]
     lone_masks: list[Path]
 
 
 def images_in(folder: Path) -> list[Path]:
+    """The image files under a folder. Raises if there are none."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
     if not (found := image_files(folder)):
@@ -36,7 +39,7 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def label_files(folder: Path) -> list[Path]:
-    """The masks in a folder. Cityscapes has up to four files for each frame, of which one is."""
+    """The masks in a folder. Of Cityscapes' files for a frame, only the one with its labels."""
     found = images_in(folder)
     for ending in "_labelIds", "_labelTrainIds":
         if chosen := [path for path in found if path.stem.endswith(ending)]:
@@ -87,16 +90,20 @@ def pair_up(
     loosely: bool = False,
 ) -> Pairing:
     """Pair by name. `loosely` lets each side have a start or an ending of its own, and any case."""
-    rules = [_exact, _without_mask_ending] + [_without_ending, _without_affixes] * loosely
+    rules = [_exact, _without_mask_ending]
+    case_folds = [False]
+    if loosely:
+        rules += [_without_ending, _without_affixes]
+        case_folds.append(True)
+    # From the strictest way to the loosest; the first that pairs the most files wins.
     best: list[tuple[Path, Path]] = []
-    for rule in rules:
-        for fold in (False, True)[: 1 + loosely]:
-            for image_root, mask_root in roots, (None, None):
-                if len(best) < min(len(images), len(masks)):
-                    of_image = _by_key(images, image_root, rule, fold)
-                    of_mask = _by_key(masks, mask_root, rule, fold)
-                    pairs = [(path, of_mask[k]) for k, path in of_image.items() if k in of_mask]
-                    best = max(best, pairs, key=len)
+    for rule, fold, (image_root, mask_root) in product(rules, case_folds, [roots, (None, None)]):
+        if len(best) == min(len(images), len(masks)):
+            break
+        of_image = _by_key(images, image_root, rule, fold)
+        of_mask = _by_key(masks, mask_root, rule, fold)
+        pairs = [(path, of_mask[key]) for key, path in of_image.items() if key in of_mask]
+        best = max(best, pairs, key=len)
     paired_images, paired_masks = {image for image, _ in best}, {mask for _, mask in best}
     return Pairing(
         best,
@@ -138,16 +145,19 @@ def pair_folders(image_folder: Path, mask_folder: Path, *, loosely: bool = False
 
 
 def no_mask(image: Path, mask_folder: Path) -> str:
+    """The message for an image without a mask."""
     return f"{image} has no mask of its own in {mask_folder}. Add one of its name, or remove it."
 
 
 def no_image(mask: Path, image_folder: Path) -> str:
+    """The message for a mask without an image."""
     return f"{mask} has no image of its own in {image_folder}. Add one of its name, or remove it."
 
 
 def check_same_size(
     image: object, size: Sequence[int], mask: object, mask_size: Sequence[int]
 ) -> None:
+    """Raise unless two shapes start with the same (H, W). `image` and `mask` name the files."""
     if tuple(size[:2]) != tuple(mask_size[:2]):
         turned = tuple(size[:2]) == (mask_size[1], mask_size[0])
         fix = "If an EXIF tag turns the photo, `mmseg-volo prepare` turns the mask too."

@@ -19,13 +19,13 @@ _UNCLEAR = -1
 
 
 def default_palette(count: int) -> list[Colour]:
-    """Hues a golden angle apart, so that neighbouring classes differ."""
+    """`count` RGB colours, with hues a golden angle apart so that neighbouring classes differ."""
     shades = ((i * 0.618 % 1, 0.85 - i % 3 * 0.15, 0.95 - i // 3 % 3 * 0.2) for i in range(count))
     return [tuple(round(255 * c) for c in colorsys.hsv_to_rgb(*shade)) for shade in shades]
 
 
 def ignored_colour(class_colours: Sequence[Colour]) -> Colour:
-    """One that no class has, so that it can still be told once a palette is renumbered."""
+    """A colour for ignored pixels, by which they can be told once a palette is renumbered."""
     return BLACK if VOC_BORDER in class_colours else VOC_BORDER
 
 

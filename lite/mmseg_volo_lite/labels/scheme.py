@@ -125,13 +125,14 @@ class Scheme:
                 f"{self.image_format}. Check --data-root."
             )
 
-    def of_labels(self, path: Path) -> "Scheme":
-        """Cityscapes' converted label files say so in their name."""
+    def for_label_file(self, path: Path) -> "Scheme":
+        """The scheme of one label file: Cityscapes' `_labelTrainIds` files number from 0."""
         if path.stem.endswith("_labelTrainIds"):
             return replace(self, values=tuple(range(len(self.classes))), ignored=(IGNORED,))
         return self
 
     def check_values(self, path: Path, counts: np.ndarray, ignored: Sequence[int]) -> None:
+        """Raise if a file's (256,) `counts` show a number that is no class and not `ignored`."""
         wrong = sorted(set(np.flatnonzero(counts).tolist()) - {*self.values, *ignored})
         if wrong:
             run = len(self.values) == self.values[-1] - self.values[0] + 1
@@ -167,8 +168,8 @@ class Scheme:
         return self.sources.labels_of(read_mask(path, decoded), path)
 
     def read_labels(self, path: Path) -> np.ndarray:
-        """(H, W) uint8 classes."""
-        scheme = self.of_labels(path)
+        """(H, W) uint8 classes from a label file, with `IGNORED` where there is none."""
+        scheme = self.for_label_file(path)
         numbers = scheme.numbers_in(decode(path), path)
         labels = cv2.LUT(numbers, scheme._to_class)
         if (labels == len(self.classes)).any():
@@ -176,15 +177,17 @@ class Scheme:
         return labels
 
     def write_mask(self, path: Path, mask: np.ndarray, *, note: str = "") -> None:
-        """A palette PNG, numbered like the data set's own label files."""
-        numbers, colours = np.full(256, IGNORED, np.uint8), np.zeros((256, 3), np.uint8)
-        numbers[: len(self.values)], colours[list(self.values)] = self.values, self.palette
+        """Write (H, W) classes as a palette PNG, numbered like the data set's own label files."""
+        numbers = np.full(256, IGNORED, np.uint8)
+        numbers[: len(self.values)] = self.values
+        colours = np.zeros((256, 3), np.uint8)
+        colours[list(self.values)] = self.palette
         if IGNORED not in self.values:
             colours[IGNORED] = ignored_colour(self.palette)
         write_png(path, cv2.LUT(np.ascontiguousarray(mask, np.uint8), numbers), colours, note)
 
     def paint(self, mask: np.ndarray) -> np.ndarray:
-        """(H, W, 3) RGB, black where ignored."""
+        """(H, W) uint8 classes to (H, W, 3) RGB, black where ignored."""
         colours = np.zeros((1, 256, 3), np.uint8)
         colours[0, : len(self.palette)] = self.palette
         return cv2.LUT(cv2.cvtColor(mask, cv2.COLOR_GRAY2RGB), colours)

@@ -26,6 +26,7 @@ def spell(value: Value) -> str:
 
 
 def as_colour(value: Value) -> Colour:
+    """A number as the grey of that level; a colour as it is."""
     return (value,) * 3 if isinstance(value, int) else value
 
 
@@ -50,6 +51,8 @@ def _from_json(values: Sequence[Value]) -> tuple[Value, ...]:
 
 @dataclass(frozen=True)
 class Sources:
+    """The numbers or colours that stand for each class in the masks given to `prepare`."""
+
     values: tuple[tuple[Value, ...], ...]  # of each class; (-1, -1, -1) is transparent
     ignored: tuple[Value, ...] = ()
     unlisted: str = "refuse"  # or "ignore", or "nearest" for soft edges
@@ -70,7 +73,7 @@ class Sources:
         return self._class_of.get(mark.colour, self._class_of.get(mark.number))
 
     def labels_of(self, mask: Mask, path: Path) -> np.ndarray:
-        """(H, W) uint8 classes."""
+        """(H, W) uint8 classes from a mask like those. `path` names it in errors."""
         classes = [self._listed(mark) for mark in mask.marks]
         levels = [value for value in self._class_of if value != TRANSPARENT]
         if mask.lossy and not are_far_apart(levels):

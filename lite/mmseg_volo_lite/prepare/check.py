@@ -13,14 +13,13 @@ from mmseg_volo_lite.parallel import each
 
 
 def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str], np.ndarray, int]:
-    """The faults, the pixels of each label, and the number of images."""
+    """The faults, the (256,) pixel counts of the labels, and the number of images."""
     try:
         pairing = pair_folders(images, masks)
     except UserError as fault:
         return [str(fault)], np.zeros(256, int), 0
-    faults, pixels = check_pairs(
-        [*pairing.pairs, *((x, None) for x in pairing.lone_images)], scheme
-    )
+    unpaired = [(image, None) for image in pairing.lone_images]
+    faults, pixels = check_pairs([*pairing.pairs, *unpaired], scheme)
     faults += [no_mask(image, masks) for image in pairing.lone_images]
     faults += [no_image(mask, images) for mask in pairing.lone_masks]
     return faults, pixels, len(pairing.pairs) + len(pairing.lone_images)
@@ -29,10 +28,11 @@ def check_folders(images: Path, masks: Path, scheme: Scheme) -> tuple[list[str],
 def check_pairs(
     pairs: Sequence[tuple[Path, Path | None]], scheme: Scheme
 ) -> tuple[list[str], np.ndarray]:
-    """The faults in these images and masks, and the pixels of each label."""
+    """The faults in these images and masks, and the (256,) pixel counts of the labels."""
 
     def inspect(pair: tuple[Path, Path | None]) -> tuple[list[str], np.ndarray | int]:
-        (image, mask), faults, size = pair, [], None
+        image, mask = pair
+        faults, size = [], None
         counts: np.ndarray | int = 0
         try:
             size = read_image(image, scheme.image_format).shape
@@ -51,9 +51,11 @@ def check_pairs(
     faults, pixels, example = [], np.zeros(256, int), None
     for (_, mask), result in zip(pairs, each(inspect, pairs, "checking")):
         assert not isinstance(result, UserError)
-        faults += result[0]
-        pixels += result[1]
-        example = example or (mask if pixels[IGNORED] else None)
+        own_faults, counts = result
+        faults += own_faults
+        pixels += counts
+        if example is None and pixels[IGNORED]:
+            example = mask
     try:
         scheme.check_not_binary(pixels, example)
     except UserError as fault:

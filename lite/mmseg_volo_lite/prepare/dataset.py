@@ -57,7 +57,9 @@ def _find_pairs(sources: dict[str, tuple[Path, Path]], notes: list[str]) -> list
             f"--val {sources['val'][0]} holds all the images, leaving none to train on."
         )
     used = {pair.mask for pair in pairs}
-    if faults := faults or [fault for mask, fault in spare.items() if mask not in used]:
+    # Spare masks are listed only once every image has its own.
+    faults = faults or [fault for mask, fault in spare.items() if mask not in used]
+    if faults:
         raise UserError("\n".join([listing(faults, 5, "\n"), *notes]))
     # Sets that number each split from 1 are common, so names need differ only within a split.
     for split in sources:
@@ -68,7 +70,7 @@ def _find_pairs(sources: dict[str, tuple[Path, Path]], notes: list[str]) -> list
 
 
 def _hold_out(pairs: list[_Pair], fraction: float) -> None:
-    """By a hash of the name, so that the split depends on neither the machine nor the order."""
+    """Move a share to "val", by a hash of the name: neither machine nor order changes it."""
     order = sorted(pairs, key=lambda p: hashlib.sha256(p.name.encode(errors="replace")).digest())
     copies: dict[object, list[_Pair]] = {}  # of one image, which stay on one side
     for pair in order:
@@ -115,10 +117,13 @@ def _settle_orientations(pairs: list[_Pair]) -> list[str]:
                 f"{pair.image} is turned by its EXIF tag. Some masks follow such tags and some do "
                 f"not, and the size of {pair.mask} does not tell. Save that photo without the tag."
             )
+    if not turned:
+        return []
     for pair in turned:
-        pair.as_stored = True in evidence if pair.as_stored is None else pair.as_stored
-    masks = f"{sum(bool(pair.as_stored) for pair in turned)} masks drawn without them turn too"
-    return [f"{len(turned)} images are stood upright by their EXIF tags; {masks}."] * bool(turned)
+        if pair.as_stored is None:
+            pair.as_stored = True in evidence
+    masks = f"{sum(1 for pair in turned if pair.as_stored)} masks drawn without them turn too"
+    return [f"{len(turned)} images are stood upright by their EXIF tags; {masks}."]
 
 
 def _summary(legend: Legend, pixels: np.ndarray) -> str:
@@ -146,7 +151,13 @@ def prepare(
     val: tuple[Path, Path] | None = None,
     val_fraction: float = 0.2,
 ) -> str:
-    """Write the data set to `out`, and return an account of what was inferred."""
+    """Write the data set to `out`, and return an account of what was inferred.
+
+    Args:
+        classes: a class table.
+        ignore: values, colours or class names whose pixels are not to be learned or scored.
+        val: folders of validation images and masks. Without them, `val_fraction` is held out.
+    """
     sources = {"train": (images, masks)} | ({"val": val} if val else {})
     if not is_vacant(out):
         raise UserError(f"{out} exists and is not empty. Remove it, or choose another --out.")

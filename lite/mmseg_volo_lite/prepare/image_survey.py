@@ -15,6 +15,8 @@ _SAMPLE = 2**15  # pixels per image that the statistics look at
 
 @dataclass(frozen=True)
 class ImageFacts:
+    """The kind of an image's pixels, and their statistics."""
+
     bands: int
     dtype: str
     last_is_alpha: bool  # so flagged, and it looks like it
@@ -55,11 +57,14 @@ def facts_of(decoded: Decoded) -> ImageFacts:
 
 
 class ImageSurvey:
+    """Sums the facts of many images, apart for each number of bands and type."""
+
     def __init__(self) -> None:
         self._kinds: dict[tuple[int, str], tuple[Path, ImageFacts]] = {}
         self._peaks: list[np.ndarray] = []
 
     def add(self, path: Path, facts: ImageFacts) -> None:
+        """Count one image. The first `path` of each kind is kept for messages."""
         self._peaks.append(facts.peaks)
         kind = (facts.bands, facts.dtype)
         if kind in self._kinds:
@@ -69,13 +74,16 @@ class ImageSurvey:
         self._kinds[kind] = path, facts
 
     def format(self) -> ImageFormat:
-        kinds = [
-            (p, f.bands - f.last_is_alpha, f.dtype, f.moments) for p, f in self._kinds.values()
-        ]
+        """The format of all images, with each band's mean and deviation. Raises if they differ."""
+        kinds = []
+        for path, facts in self._kinds.values():
+            data_bands = facts.bands - 1 if facts.last_is_alpha else facts.bands
+            kinds.append((path, data_bands, facts.dtype, facts.moments))
         first, bands, dtype, _ = max(kinds, key=lambda kind: kind[1])
         moments = np.zeros((3, bands))
         for path, own_bands, own_dtype, own in kinds:
-            if own_dtype != dtype or (own_bands != bands and (own_bands, bands) != (1, 3)):
+            is_grey_among_colour = (own_bands, bands) == (1, 3)
+            if own_dtype != dtype or (own_bands != bands and not is_grey_among_colour):
                 raise UserError(
                     f"{first} has {describe_pixels(bands, dtype)}, but {path} has "
                     f"{describe_pixels(own_bands, own_dtype)}. Save all images alike."

@@ -18,7 +18,10 @@ SHAPES = Scheme.from_meta(
 
 
 def draw_scene(seed: int, side: int = 128) -> tuple[np.ndarray, np.ndarray]:
-    """An RGB image and its labels. Each kind of shape leans to a colour, but varies widely."""
+    """A (side, side, 3) RGB image and its (side, side) labels, both uint8.
+
+    Each kind of shape leans to a colour, but varies widely.
+    """
     random = np.random.default_rng(seed)
     ground = random.normal(random.uniform(70, 170), 22, (6, 6, 3))
     image = cv2.resize(ground, (side, side), interpolation=cv2.INTER_CUBIC)
@@ -35,6 +38,7 @@ def draw_scene(seed: int, side: int = 128) -> tuple[np.ndarray, np.ndarray]:
 
 
 def write_shapes(root: Path, train: int = 200, val: int = 25) -> None:
+    """Write a prepared data set with this many scenes in each split. They never differ."""
     with new_folder(root) as folder:
         for seed in range(train + val):
             split = "train" if seed < train else "val"

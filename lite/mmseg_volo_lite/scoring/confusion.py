@@ -37,17 +37,19 @@ class Confusion:
         return 100 * self.counts.diagonal() / np.where(is_scored, totals, np.nan)
 
     def iou(self) -> np.ndarray:
-        """In percent; NaN for a class in neither the labels nor the predictions."""
+        """(classes,) in percent; NaN for a class in neither the labels nor the predictions."""
         return self._shares(self.counts.sum(0) + self.counts.sum(1) - self.counts.diagonal())
 
     def dice(self) -> np.ndarray:
+        """(classes,) in percent; NaN where `iou` is."""
         return 2 * self._shares(self.counts.sum(0) + self.counts.sum(1))
 
     def accuracy(self) -> np.ndarray:
-        """Also called recall."""
+        """(classes,) recall in percent; NaN for a class that no label shows."""
         return self._shares(self.counts.sum(1))
 
     def precision(self) -> np.ndarray:
+        """(classes,) in percent; NaN for a class that is never predicted."""
         return self._shares(self.counts.sum(0))
 
     def metrics(self) -> dict[str, Any]:
@@ -63,17 +65,13 @@ class Confusion:
     def commonest_errors(self, most: int) -> list[tuple[str, str, int, float]]:
         """Label, prediction, pixels, and their share of the label's pixels in percent."""
         errors = self.counts * ~np.eye(len(self.classes), dtype=bool)
-        worst = zip(*np.unravel_index(np.argsort(-errors, None, "stable")[:most], errors.shape))
-        return [
-            (
-                self.classes[a],
-                self.classes[b],
-                errors[a, b],
-                100 * errors[a, b] / self.counts[a].sum(),
-            )
-            for a, b in worst
-            if errors[a, b]
-        ]
+        largest_first = np.argsort(-errors, axis=None, kind="stable")[:most]
+        rows = []
+        for label, predicted in zip(*np.unravel_index(largest_first, errors.shape)):
+            if pixels := errors[label, predicted]:
+                share = 100 * pixels / self.counts[label].sum()
+                rows.append((self.classes[label], self.classes[predicted], pixels, share))
+        return rows
 
     def __str__(self) -> str:
         rows = [

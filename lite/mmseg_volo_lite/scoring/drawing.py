@@ -19,7 +19,7 @@ _JPEG_SIDE = 65_500  # the format's limit
 
 
 def shrink(picture: np.ndarray, side: int, how: int = cv2.INTER_AREA) -> np.ndarray:
-    """To at most `side` pixels each way."""
+    """An (H, W) or (H, W, C) picture at no more than `side` pixels each way, in proportion."""
     if (factor := side / max(picture.shape[:2])) >= 1:
         return picture
     size = [max(round(length * factor), 1) for length in picture.shape[1::-1]]
@@ -44,12 +44,14 @@ def overlaid(rgb: np.ndarray, mask: np.ndarray, scheme: Scheme) -> np.ndarray:
 
 
 def write_overlay(path: Path, rgb: np.ndarray, mask: np.ndarray, scheme: Scheme, note: str) -> None:
+    """Write an (H, W, 3) image under its (H, W) mask as a JPEG, with `note` as its comment."""
     overlay = shrink(overlaid(rgb, mask, scheme), _JPEG_SIDE)
     with replacing(path, durable=False) as file:
         Image.fromarray(overlay).save(file, "JPEG", quality=90, comment=note)
 
 
 def data_url(rgb: np.ndarray, kind: str) -> str:
+    """An (H, W, 3) image as a URL that holds it, in the format `kind`, such as "png"."""
     content = io.BytesIO()
     Image.fromarray(rgb).save(content, kind)
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

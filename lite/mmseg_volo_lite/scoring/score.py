@@ -72,7 +72,7 @@ def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dic
     decoded, (predicted, gaps) = decode(label_path), _read_prediction(path, scheme)
 
     def tally(form: str) -> _Tally:
-        own = scheme.of_labels(label_path)
+        own = scheme.for_label_file(label_path)
         try:
             if form == PREPARED:
                 truth, rows = own.numbers_in(decoded, label_path), list(own.values)
