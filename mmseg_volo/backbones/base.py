@@ -19,6 +19,7 @@ Size = TypeVar("Size")
 
 
 def look_up_size(sizes: Mapping[str, Size], arch: str) -> Size:
+    """The row of `sizes` for a config's `arch`, in any case, or an error that lists the rows."""
     if str(arch).lower() not in sizes:
         raise UserError(f"arch={arch!r} is unknown. Choose from {', '.join(sizes)}.")
     return sizes[arch.lower()]
@@ -52,7 +53,7 @@ class Block(nn.Module):
 
 
 def add_branch(x: Tensor, branch: Tensor, gates: Tensor | None, index: int) -> Tensor:
-    """The residual sum of a block's first or second branch."""
+    """(B, H, W, C): `x` plus a block's first or second branch, times its gate if there is one."""
     return x + branch if gates is None else x.addcmul(branch, gates[index])
 
 
@@ -124,7 +125,10 @@ class Backbone(BaseModule):
         return tuple(to_planes(maps[index]) for index in self.out_indices)
 
     def freeze(self) -> None:
-        """Stages past the last output never run, so they must not wait for gradients either."""
+        """Stop training the `frozen_stages`, and the stages past the last output.
+
+        The latter never run, so distributed training must not wait for their gradients.
+        """
         for index, part in enumerate(self.parts()):
             if index <= self.frozen_stages or index > max(self.out_indices) + 1:
                 for member in part:
@@ -142,7 +146,7 @@ class Backbone(BaseModule):
         return self
 
     def init_weights(self) -> None:
-        """Apply `init_cfg`, checkpoints last. Layers start from the published values when built."""
+        """Apply `init_cfg`, checkpoints last. Without it, layers stay as they were built."""
         if self._is_init or not self.init_cfg:
             return
         entries = [self.init_cfg] if isinstance(self.init_cfg, dict) else self.init_cfg

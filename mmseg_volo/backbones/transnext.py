@@ -40,6 +40,8 @@ MLP_RATIOS = (8, 8, 4, 4)
 
 
 class DepthwiseConv(nn.Module):
+    """A 3x3 filter for each channel of a (B, H, W, C) map, which keeps its shape."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.dwconv = fan_out_conv(width, width, 3, groups=width)
@@ -49,6 +51,8 @@ class DepthwiseConv(nn.Module):
 
 
 class ConvGLU(nn.Module):
+    """A gated MLP whose gate also sees the 3x3 neighbours. Keeps (B, H, W, C)."""
+
     def __init__(self, width: int, ratio: int) -> None:
         super().__init__()
         hidden = int(2 * width * ratio / 3)
@@ -68,6 +72,7 @@ class CosineAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = width // HEAD_WIDTH
+        # The inverse of softplus, so that the sharpness starts at 1 / 0.24.
         self.temperature = nn.Parameter(torch.full((self.heads, 1, 1), 1 / 0.24).expm1().log())
         self.query_embedding = nn.Parameter(init_normal(torch.empty(self.heads, 1, HEAD_WIDTH)))
         self.cpb_fc1 = linear_layer(2, 512)
@@ -81,6 +86,8 @@ class CosineAttention(nn.Module):
 
 
 class AggregatedAttention(CosineAttention):
+    """Each pixel attends to its 3x3 neighbours and to a pooled map. Keeps (B, H, W, C)."""
+
     def __init__(self, width: int) -> None:
         super().__init__(width)
         self.q = linear_layer(width, width)
@@ -93,6 +100,7 @@ class AggregatedAttention(CosineAttention):
         self.learnable_bias = nn.Parameter(torch.zeros(self.heads, 1, 9))
 
     def head_parameters(self) -> HeadParameters:
+        """The learned tensors of each head, in the layout that `aggregated_attention` takes."""
         return HeadParameters(
             embedding=self.query_embedding.squeeze(1),
             sharpness=F.softplus(self.temperature).flatten(),
@@ -118,6 +126,8 @@ class AggregatedAttention(CosineAttention):
 
 
 class GlobalAttention(CosineAttention):
+    """The last stage's attention, among all pixels. Keeps (B, H, W, C)."""
+
     def __init__(self, width: int) -> None:
         super().__init__(width)
         self.qkv = linear_layer(width, 3 * width)
@@ -137,6 +147,8 @@ class GlobalAttention(CosineAttention):
 
 
 class PatchEmbed(nn.Module):
+    """Overlapping patches of `side` pixels, `stride` apart, projected and normalised."""
+
     def __init__(self, in_channels: int, width: int, side: int, stride: int) -> None:
         super().__init__()
         self.proj = fan_out_conv(in_channels, width, side, stride)
@@ -183,7 +195,7 @@ class TransNeXt(Backbone):
         last = sum(size.depths) - 1
         rates = (self.drop_path_rate * index / last for index in range(last + 1))
         for stage, depth in enumerate(size.depths):
-            width = size.width << stage
+            width = size.width * 2**stage
             shape = (width // 2, width, 3, 2) if stage else (self.in_channels, width, 7, 4)
             attention = GlobalAttention if stage == 3 else AggregatedAttention
             blocks = Stage()
@@ -209,7 +221,8 @@ class TransNeXt(Backbone):
         for side in x.shape[1:3]:
             grid = side if self.is_extrapolation else self.img_size // stride
             axes.append(bias_axis(side, grid, POOL_RATIOS[stage], self.pretrain_size // stride, x))
-        return axes[0], axes[1]
+        rows, columns = axes
+        return rows, columns
 
     @fused_as(fused_transnext.stages)
     def stages(self, image: Tensor) -> Iterator[Tensor]:

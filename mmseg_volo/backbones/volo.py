@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ SIZES = {
 
 
 class OutlookAttention(nn.Module):
+    """Mixes each 3x3 window, at stride 2, by weights from its 2x2 cell. Keeps (B, H, W, C)."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -53,6 +56,8 @@ class OutlookAttention(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    """Multi-head attention among all pixels of a (B, H, W, C) map, which keeps its shape."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -61,12 +66,14 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x).flatten(1, 2).unflatten(2, (3, self.heads, -1))
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (B, heads, H * W, D)
         mixed = F.scaled_dot_product_attention(query, key, value)
         return self.proj(mixed.transpose(1, 2).reshape(x.shape))
 
 
 class Mlp(nn.Module):
+    """(..., width) to the same, through a layer `ratio` times as wide."""
+
     def __init__(self, width: int, ratio: int) -> None:
         super().__init__()
         self.fc1 = linear_layer(width, ratio * width)
@@ -78,6 +85,8 @@ class Mlp(nn.Module):
 
 
 class Stem(nn.Module):
+    """(B, in_channels, H, W) to (B, width, H / 8, W / 8)."""
+
     def __init__(self, in_channels: int, hidden: int, width: int) -> None:
         super().__init__()
         self.conv = nn.Sequential()
@@ -92,6 +101,8 @@ class Stem(nn.Module):
 
 
 class Downsample(nn.Module):
+    """(B, H, W, width) to (B, H / 2, W / 2, 2 * width)."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.proj = nn.Conv2d(width, 2 * width, 2, 2)
@@ -131,7 +142,7 @@ class VOLO(Backbone):
             return Block(width, attn, Mlp(width, size.mlp_ratio), drop_path=rate, eps=1e-5)
 
         blocks = map(block, range(sum(size.depths)))
-        first, *rest = (Stage(next(blocks) for _ in range(n)) for n in size.depths)
+        first, *rest = [Stage(islice(blocks, depth)) for depth in size.depths]
         self.network = nn.ModuleList([first, Downsample(narrow), *rest])
         self.freeze()
         self.blueprint = Blueprint(self, VOLO)

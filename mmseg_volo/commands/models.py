@@ -42,6 +42,7 @@ def _check_dataset(cfg: dict, ignored: set[int]) -> tuple[list[str], np.ndarray,
 
 
 def check(args: Namespace) -> None:
+    """Print each split's class shares and every fault in its files. Raises if there is one."""
     options = parse_options(args.cfg_options)
     cfg = load_config(args.config, data_root=args.data_root, options=options)
     init_default_scope(cfg.get("default_scope", "mmseg"))
@@ -57,7 +58,9 @@ def check(args: Namespace) -> None:
                 seen.append(files)
                 classes = scheme_of(dataset).classes
                 found, own_pixels, own_images = _check_dataset(dataset, ignored)
-                faults, pixels, images = faults + found, pixels + own_pixels, images + own_images
+                faults += found
+                pixels += own_pixels
+                images += own_images
         if images or (faults and not columns):
             columns[f"{split} ({images} images)"] = pixels / max(pixels.sum(), 1)
     if not seen:
@@ -72,6 +75,7 @@ def check(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
+    """Write the ONNX file, and say how close it is to PyTorch and what it cannot do."""
     from mmseg_volo.deploy.export import export
 
     if is_exported(args.checkpoint or args.model):
@@ -92,6 +96,7 @@ def export(args: Namespace) -> None:
 
 
 def configs(args: Namespace) -> None:
+    """Print the shipped configs, with their parameter counts and published scores."""
     init_default_scope("mmseg")
     rows = []
     for name in config_names():

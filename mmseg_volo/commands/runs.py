@@ -27,13 +27,14 @@ def _build_runner(cfg: Config, args: Namespace) -> SegRunner:
     config = Path(cfg.filename)
     default = cfg.get("work_dir") or Path("work_dirs", config.stem)
     is_chosen = any(word.startswith("work_dir=") for word in args.cfg_options)
-    is_a_runs = config.name == CONFIG or config in checkpoints_in(config.parent).values()
-    if is_a_runs and checkpoints_in(config.parent) and not is_chosen:
+    belongs_to_a_run = config.name == CONFIG or config in checkpoints_in(config.parent).values()
+    if belongs_to_a_run and checkpoints_in(config.parent) and not is_chosen:
         default = config.parent  # wherever the run has been moved to
     cfg.work_dir = str(Path(args.work_dir or default).absolute())
     cfg.launcher = args.launcher
     kind: Any = cfg.get("runner_type", "SegRunner")
-    kind = RUNNERS.get("SegRunner" if kind == "Runner" else kind) if isinstance(kind, str) else kind
+    if isinstance(kind, str):
+        kind = RUNNERS.get("SegRunner" if kind == "Runner" else kind)
     if not (kind and issubclass(kind, SegRunner)):
         raise UserError(f"runner_type={cfg.runner_type!r} must be a subclass of SegRunner.")
     return kind.from_cfg(cfg)
@@ -46,6 +47,7 @@ def _leave_process_group() -> None:
 
 
 def train(args: Namespace) -> None:
+    """Run the config with the flags applied, after saying which settings were adjusted."""
     options = parse_options(args.cfg_options)
     cfg = load_config(
         args.config,
@@ -60,16 +62,16 @@ def train(args: Namespace) -> None:
         cfg.resume = OWN_RUN
     runner = _build_runner(cfg, args)
     for adjustment in cfg.adjustments:
-        # A config's three data sets are mostly changed alike.
-        if adjustment["by"] not in _EXPECTED and not adjustment["key"].startswith(
-            ("val_", "test_")
-        ):
+        # The validation and test sets mostly change as the training set does, so once is enough.
+        is_repeat = adjustment["key"].startswith(("val_", "test_"))
+        if adjustment["by"] not in _EXPECTED and not is_repeat:
             say(describe(adjustment))
     runner.train()
     _leave_process_group()
 
 
 def test(args: Namespace) -> None:
+    """Score a checkpoint or work dir on the test set, and write masks or overlays if asked."""
     if args.split == "test" and not (args.out or args.show_dir):
         raise UserError("--split test has no labels to score. Give --out, to write its masks.")
     options = parse_options(args.cfg_options)
@@ -88,9 +90,8 @@ def test(args: Namespace) -> None:
         raise UserError(f"{args.model} has no test_dataloader.")
     cfg.load_from = trained.source
     outputs = dict(out=args.out, show_dir=args.show_dir, show=args.wait_time if args.show else None)
-    cfg.test_cfg = dict(cfg.get("test_cfg") or {}) | {
-        k: v for k, v in outputs.items() if v is not None
-    }
+    given = {key: value for key, value in outputs.items() if value is not None}
+    cfg.test_cfg = dict(cfg.get("test_cfg") or {}) | given
     runner = _build_runner(cfg, args)
     if trained.stored_scheme:
         runner.test_loop.scheme.check_fits(trained.stored_scheme, trained.source)

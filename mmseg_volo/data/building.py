@@ -30,12 +30,13 @@ def parts_of(dataset: Any) -> Iterator[Any]:
 
 
 def label_readers(part: Any) -> list[ReadLabels]:
+    """The steps of an unwrapped data set's pipeline that read label files."""
     steps = all_steps(getattr(part, "pipeline", None))
     return [step for step in steps if isinstance(step, ReadLabels)]
 
 
 def build_dataset(cfg: Mapping, ignored: Collection[int] = (), ignore_index: int = IGNORED) -> Any:
-    """Stock data sets get our readers too.
+    """The data set of a config, reading its files through our readers even if it is a stock one.
 
     Args:
         ignored: the `ignore_index` of the heads and metrics, which label files may hold.
@@ -76,9 +77,11 @@ def _survey_part(part: Any, scheme: Scheme) -> list[tuple[Size, Resolution | Non
         if isinstance(result, UserError):
             faults.append(str(result))
             continue
-        pixels += result[0]
-        scales.append(result[1:])
-        example = example or (info["seg_map_path"] if result[0][IGNORED] else None)
+        counts, size, resolution = result
+        pixels += counts
+        scales.append((size, resolution))
+        if example is None and counts[IGNORED]:
+            example = info["seg_map_path"]
     all_faults, all_scales, all_pixels, examples = zip(
         *all_gather_object((faults, scales, pixels, example))
     )
@@ -88,7 +91,7 @@ def _survey_part(part: Any, scheme: Scheme) -> list[tuple[Size, Resolution | Non
     return list(chain(*all_scales)) if is_own_data else []
 
 
-def survey(*datasets: Any) -> TrainedScale | None:
+def survey_labels(*datasets: Any) -> TrainedScale | None:
     """Read every label file once, so that none stops the run hours later.
 
     Returns the scale of the images, unless they are of a public or a stock data set, which keeps

@@ -55,11 +55,8 @@ class RandomScaleCrop(BaseTransform):
         min_side: int = 0,
         focus_prob: float = 0.0,
     ) -> None:
-        self.scale, self.ratio_range, self.crop_size = (
-            scale,
-            ratio_range,
-            np.broadcast_to(crop_size, 2),
-        )
+        self.scale, self.ratio_range = scale, ratio_range
+        self.crop_size = np.broadcast_to(crop_size, 2)
         self.cat_max_ratio, self.flip_prob, self.enlarge = cat_max_ratio, flip_prob, enlarge
         self.min_side, self.focus_prob = min_side, focus_prob
 
@@ -82,12 +79,15 @@ class RandomScaleCrop(BaseTransform):
             return []
         step = max(min(labels.shape) // 512, 1)
         coarse = labels[::step, ::step]
-        if not len(present := np.flatnonzero(count_values(coarse)[:IGNORED])):
+        present = np.flatnonzero(count_values(coarse)[:IGNORED])
+        if not len(present):
             return []
-        pixel = np.random.choice(np.flatnonzero(coarse == np.random.choice(present)))
+        chosen_class = np.random.choice(present)
+        pixel = np.random.choice(np.flatnonzero(coarse == chosen_class))
         return np.divide(np.unravel_index(pixel, coarse.shape), coarse.shape).tolist()
 
     def _draw_crop(self, labels: np.ndarray, size: Sequence[int]) -> tuple[list[int], np.ndarray]:
+        """A crop's (top, left) in the image resized to `size`, and the crop's (h, w) labels."""
         corner, focus = [], self._draw_focus(labels)
         for axis, (new, crop) in enumerate(zip(size, self.crop_size)):
             last = max(new - crop, 0)
@@ -97,9 +97,11 @@ class RandomScaleCrop(BaseTransform):
             else:
                 corner.append(np.random.randint(last + 1))
             places = np.arange(corner[-1], corner[-1] + min(crop, new))
-            # Nearest neighbours as OpenCV rounds them; ours are centred, as the image is.
-            nearest = (places + 0.5 * (not self.enlarge)) * (1 / (new / len(labels)))
-            # Rows both times: NumPy copies those whole, but columns value by value.
+            # The stock resize samples labels at each pixel's corner. Where we need not match it,
+            # they are sampled at its centre, as the image is.
+            offset = 0.0 if self.enlarge else 0.5
+            nearest = (places + offset) * (1 / (new / len(labels)))  # rounds as OpenCV does
+            # Take rows and transpose, for each axis in turn: NumPy is slow at taking columns.
             labels = cv2.transpose(labels.take(nearest.astype(int), 0, mode="clip"))
         return corner, labels
 
@@ -115,7 +117,9 @@ class RandomScaleCrop(BaseTransform):
         if not self.enlarge:
             image = halved_towards(image, size)
         down, across = np.divide(image.shape[:2], size)
-        top, left = corner[0], corner[1] + flip * (labels.shape[1] - 1)
+        top, left = corner
+        if flip:  # the crop is read backwards, from its right edge
+            left += labels.shape[1] - 1
         to_source = np.array(
             [
                 [-across if flip else across, 0, (left + 0.5) * across - 0.5],
@@ -190,8 +194,9 @@ class MultiScaleViews(BaseTransform):
             self.resizes.append(Compose([step]))
 
     def transform(self, results: dict) -> dict:
-        labels = {key: results.pop(key) for key in ["gt_seg_map"] if key in results}
-        (pack,), views = self.transforms, []
+        labels = {"gt_seg_map": results.pop("gt_seg_map")} if "gt_seg_map" in results else {}
+        (pack,) = self.transforms
+        views = []
         for resize in self.resizes:
             view = resize(results | dict(seg_fields=[]))
             mirrored = np.ascontiguousarray(view["img"][:, ::-1])

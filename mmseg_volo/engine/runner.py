@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 from torch import nn
 
 from mmseg_volo.compat import launching_on_cpus
-from mmseg_volo.data.building import survey
+from mmseg_volo.data.building import survey_labels
 from mmseg_volo.engine.adoption import adopt
 from mmseg_volo.engine.checkpoint_hook import SafeCheckpointHook
 from mmseg_volo.engine.fine_tuning import adapt_for_fine_tuning
@@ -216,7 +216,7 @@ class SegRunner(Runner):
         if self._resumed:
             return TrainedScale.of(self._resumed[1]["meta"].get("spec", {}).get("trained"))
         loops = filter(None, (self.train_loop, self.val_loop))
-        return survey(*(loop.dataloader.dataset for loop in loops))
+        return survey_labels(*(loop.dataloader.dataset for loop in loops))
 
     def _maybe_compile(self, target: str) -> None:
         if options := self.cfg.get("compile"):

@@ -15,7 +15,7 @@ from mmseg_volo.layers.fused import spans_ranks
 
 
 def _activate_out_of_place(head: nn.Module) -> None:
-    """Or an activation would overwrite the tensor that a hook on the norm before it has kept."""
+    """An in-place activation would overwrite what a hook on the norm before it has kept."""
     for module in head.modules():
         if isinstance(module, ConvModule) and module.with_activation:
             for activation in module.activate.modules():
@@ -61,7 +61,7 @@ class FusedUPerHead(FusedLossHead, UPerHead):
 
 @MODELS.register_module()
 class FusedSegformerHead(FusedLossHead, SegformerHead):
-    """`SegformerHead`."""
+    """`SegformerHead` with the fused loss: (B, C, h, w) maps to logits at the finest one's size."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

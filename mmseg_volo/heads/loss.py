@@ -50,7 +50,7 @@ class FusedLossHead(BaseDecodeHead):
     def _pixel_weights(
         self, criterion: CrossEntropyLoss, labels: Tensor, counted: Tensor
     ) -> tuple[Tensor, Tensor | int]:
-        """Each pixel's weight, and what the mean divides by."""
+        """(B, H, W) weights for labels of that shape, and what the mean divides by."""
         if criterion.class_weight is None:
             return counted.float(), counted.sum() if criterion.avg_non_ignore else labels.numel()
         by_class = torch.as_tensor(criterion.class_weight, dtype=torch.float32)

@@ -32,14 +32,12 @@ def _class_weight_faults(loss: Any, channels: int) -> Iterator[str]:
     if given is None:
         return
     weights, classes = np.asarray(given), max(channels, 2)
+    is_sigmoid = getattr(loss, "use_sigmoid", False)  # then a single value serves all channels
     if weights.ndim != 1 or weights.dtype.kind not in "iuf":
         yield f"class_weight={given!r} must be a list of numbers, one for each class."
     elif not (np.isfinite(weights) & (weights >= 0)).all():
         yield f"class_weight={given!r} must be finite, and not below 0."
-    # Under a sigmoid, a single value serves all channels.
-    elif len(weights) != classes and not (
-        len(weights) == 1 and getattr(loss, "use_sigmoid", False)
-    ):
+    elif len(weights) != classes and not (is_sigmoid and len(weights) == 1):
         yield (
             f"class_weight has {len(weights)} values, but the head has {classes} classes. "
             "Give one weight for each."

@@ -22,6 +22,7 @@ class PyramidNeck(BaseModule):
 
     @fused_as(fused.pyramid_neck)
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Four (B, C, h, w) maps: two are doubled in size, one is kept, and one is halved."""
         pyramid = []
         for level, x in enumerate(maps):
             x = to_planes(self.norms[level](to_pixels(x)))

@@ -32,7 +32,8 @@ def _for_softmax(logits: Tensor) -> Tensor:
 def _targets(logits: Tensor, labels: Tensor) -> Tensor:
     """One-hot labels in the logits' shape. A single channel stands for class 1."""
     channels = logits.shape[1]
-    classes = torch.arange(channels, device=labels.device) + (channels == 1)
+    first = 1 if channels == 1 else 0
+    classes = torch.arange(first, first + channels, device=labels.device)
     return labels.unsqueeze(1) == classes.view(-1, *[1] * (labels.dim() - 1))
 
 
@@ -43,7 +44,10 @@ def _times(weight: Tensor | None, factor: Tensor) -> Tensor:
 def weigh_by_class(
     class_weight: Tensor, labels: Tensor, ignore_index: int, avg_non_ignore: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each pixel's weight, 0 where it is ignored, and what a weighted mean divides by."""
+    """Each pixel's weight, 0 where it is ignored, and what a weighted mean divides by.
+
+    `class_weight` is (classes,). The weights have the shape of `labels`.
+    """
     counted = labels != ignore_index
     weights = class_weight[labels.where(counted, 0)] * counted
     # Stock's mean counts ignored pixels too, which it can do only if their label has a weight.
@@ -259,7 +263,12 @@ def hardest_pixels(stock: Callable, sampler: Any, seg_logit: Tensor, seg_label: 
     labels, ignore_index = seg_label.squeeze(1).long(), sampler.context.ignore_index
     options = dict(weight=None, ignore_index=ignore_index, reduction_override="none")
     results = [loss(seg_logit, labels, **options) for loss in losses_of(sampler.context)]
-    maps = [x.sum(1) if x.dim() > labels.dim() else x for x in results if x.dim() >= labels.dim()]
+    maps = []  # (B, H, W) each
+    for result in results:
+        if result.dim() > labels.dim():  # one number for each class and pixel
+            maps.append(result.sum(1))
+        elif result.dim() == labels.dim():
+            maps.append(result)
     if not maps:  # every loss is one of whole regions
         logits = _for_softmax(seg_logit)
         maps = [F.cross_entropy(logits, labels, ignore_index=ignore_index, reduction="none")]

@@ -9,7 +9,7 @@ from mmseg_volo_lite.errors import UserError
 
 
 def half_dtype(amp: bool | str | None, device: torch.device) -> torch.dtype | None:
-    """`amp=True` is bfloat16, or float16 on GPUs without it."""
+    """The type to compute in, or None. `amp=True` is bfloat16, or float16 on GPUs without it."""
     if amp is True:
         old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
         return torch.float16 if old_gpu else torch.bfloat16
@@ -19,6 +19,7 @@ def half_dtype(amp: bool | str | None, device: torch.device) -> torch.dtype | No
 
 
 def autocast(amp: bool | str | None, device: torch.device) -> torch.autocast:
+    """The mixed-precision context for a config's `amp`. It is disabled if `amp` is unset."""
     dtype = half_dtype(amp, device)
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
@@ -28,9 +29,9 @@ def compile_blocks(model: nn.Module, **options: object) -> None:
     blocks: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
     # One graph for each stage, mode and batch of one or more: past the default limit of eight.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # Or a block with a hook would run the graph of one without.
+    # By default hooks are not checked, so a block with one would run the graph of one without.
     torch._dynamo.config.skip_nnmodule_hook_guards = False
-    # Or a square first image would make a graph for square images only.
+    # By default equal sides share a symbol, so a square first image would make a square-only graph.
     shapes_config.use_duck_shape = False
     if blocks and not options.keys() & {"backend", "mode", "options"}:
         # The maps are channels-last already, and this pass fails on symbolic strides.

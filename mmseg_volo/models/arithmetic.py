@@ -23,6 +23,8 @@ def _column_map(columns: Axis, width: int) -> AxisMap:
 
 
 class TorchArithmetic(Arithmetic):
+    """`Arithmetic` on tensors, with batches and bands sized for `device`."""
+
     def __init__(self, device: torch.device) -> None:
         if device.type != "cpu":  # a GPU wants more at once, and has no cache to fit
             self.batch_pixels, self.band_elements = 2**22, 2**27
@@ -56,7 +58,7 @@ class TorchArithmetic(Arithmetic):
 
 
 def full_logits(field: ScoreField) -> Tensor:
-    """(classes, H, W)."""
+    """(classes, H, W): all of a field's scores at once, at the image's own size."""
     tops = range(0, field.shape[0], field.band_height)
     return torch.cat([field.band(top, top + field.band_height).permute(2, 0, 1) for top in tops], 1)
 
@@ -64,7 +66,8 @@ def full_logits(field: ScoreField) -> Tensor:
 def most_likely(fields: Sequence[ScoreField], device: torch.device) -> Tensor:
     """(1, H, W) int64: each pixel's best class, over the views of one image."""
     # One buffer: small results kept between large temporaries would fragment the heap.
-    mask, top = torch.empty(fields[0].shape, dtype=torch.int64, device=device), 0
+    mask = torch.empty(fields[0].shape, dtype=torch.int64, device=device)
+    top = 0
     for band in decided(fields):
         mask[top : top + len(band.mask)] = band.mask
         top += len(band.mask)
@@ -88,6 +91,7 @@ class LazyLogits(PixelData):
     def __getattr__(self, name: str) -> Any:
         if name != "data" or "_field" not in vars(self):
             raise AttributeError(name)
-        object.__setattr__(self, "data", data := full_logits(self._field))
+        data = full_logits(self._field)
+        object.__setattr__(self, "data", data)
         object.__delattr__(self, "_field")
         return data

@@ -22,9 +22,9 @@ def _drivers_cuda() -> tuple[int, int] | None:
         return None
     if not (program := shutil.which("nvidia-smi")):
         return None
-    survey = subprocess.run([program], capture_output=True, text=True, errors="replace")
-    version = re.search(r"CUDA (?:\w+ )?Version: *(\d+)\.(\d+)", survey.stdout)
-    return (int(version[1]), int(version[2])) if version and not survey.returncode else None
+    report = subprocess.run([program], capture_output=True, text=True, errors="replace")
+    version = re.search(r"CUDA (?:\w+ )?Version: *(\d+)\.(\d+)", report.stdout)
+    return (int(version[1]), int(version[2])) if version and not report.returncode else None
 
 
 def _reinstall(cuda: str) -> str:
@@ -36,7 +36,12 @@ def _check_no_card_lies_idle() -> None:
     if not (driver := _drivers_cuda()):
         return
     built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
-    build = "cu130" if driver >= (13, 0) else "cu128" if driver >= (12, 8) else "cu126"
+    if driver >= (13, 0):
+        build = "cu130"
+    elif driver >= (12, 8):
+        build = "cu128"
+    else:
+        build = "cu126"
     fix = f"Run `{_reinstall(build)}`." if driver >= (12, 0) else "Update the NVIDIA driver."
     raise UserError(
         f"This machine has a GPU, but PyTorch cannot use it: it is built for {built_for}, and the "
@@ -45,9 +50,8 @@ def _check_no_card_lies_idle() -> None:
 
 
 def _check_card_is_supported() -> None:
-    built = [
-        int(match[1]) for match in re.finditer(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    ]
+    architectures = " ".join(torch.cuda.get_arch_list())
+    built = [int(number) for number in re.findall(r"sm_(\d+)", architectures)]
     major, minor = torch.cuda.get_device_capability()
     if built and 10 * major + minor < min(built):
         raise UserError(
@@ -70,7 +74,10 @@ def pick_device(wanted: str | torch.device | None = None) -> torch.device:
 
 
 class UnblockingPreProcessor(SegDataPreProcessor):
-    """The stock one swaps channels by a list of indices, and the host waits while it is sent."""
+    """`SegDataPreProcessor` that swaps BGR and RGB without making the CPU wait for the GPU.
+
+    The stock one swaps by a list of indices, and waits while that list is sent to the device.
+    """
 
     def forward(self, data: dict, training: bool = False) -> dict[str, Any]:
         if not (self.channel_conversion and len(data["inputs"][0]) == 3):
@@ -82,7 +89,7 @@ class UnblockingPreProcessor(SegDataPreProcessor):
 
 
 def avoid_waiting_for_gpu(model: nn.Module) -> None:
-    """Let a segmentor's preprocessor queue its work."""
+    """Let a segmentor's preprocessor queue its copies to the GPU, and not wait for them."""
     preprocessor: Any = model.data_preprocessor
     preprocessor._non_blocking = True
     if type(preprocessor) is SegDataPreProcessor:

@@ -49,7 +49,7 @@ def _describe(parts: Sequence[nn.Module]) -> tuple[list, list[Tensor]] | None:
     facts: list[Any] = []
     trained: dict[int, Tensor] = {}  # by identity, since modules can share one
     modules: list[Any] = list(parts)
-    for module in modules:
+    for module in modules:  # the list grows by each one's children
         if not _is_recordable(module):
             return None
         own = vars(module)
@@ -69,6 +69,7 @@ def _describe(parts: Sequence[nn.Module]) -> tuple[list, list[Tensor]] | None:
 
 
 def _circumstances(x: Tensor) -> tuple:
+    """All outside the modules that a recording depends on: the input and PyTorch's modes."""
     cudnn: Any = torch.backends.cudnn
     return (
         (x.shape, x.dtype, x.device, torch.cuda.current_stream(x.device), chosen_backend()),
@@ -94,8 +95,10 @@ class _Recording:
     """A forward pass and, if any tensor is trained, its backward pass."""
 
     def __init__(self, parts: Sequence[nn.Module], x: Tensor, trained: list[Tensor]) -> None:
-        self.input, self.forward, self.backward = x.clone(), *(torch.cuda.CUDAGraph() for _ in "fb")
-        self.waiting: Any = lambda: None  # the autograd node whose activations are in place
+        self.input = x.clone()
+        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        # A weak reference to the autograd node whose backward pass still needs the activations.
+        self.waiting: Any = lambda: None
         chain = nn.Sequential(*parts)
         # The same memory under other names, which no autograd node on another stream knows.
         aliases: dict[int, Tensor] = {
@@ -118,16 +121,20 @@ class _Recording:
         if ends := [out for out, live in zip(outputs, self.live) if live]:
             self.upstream = [torch.empty_like(out) for out in ends]
             leaves = [aliases[id(tensor)] for tensor in trained]
-            under = map(_leaves_under, ends)
-            self.reached = [{i for i, x in enumerate(leaves) if id(x) in ids} for ids in under]
+            # For each output, the places in `trained` that its gradient reaches.
+            self.reached = []
+            for ids in map(_leaves_under, ends):
+                self.reached.append({place for place, leaf in enumerate(leaves) if id(leaf) in ids})
             with torch.autocast("cuda", enabled=False), record(self.backward, self.forward.pool()):
                 grads = torch.autograd.grad(ends, leaves, self.upstream, allow_unused=True)
-                # Or each would be copied on its own, outside the graph.
+                # Made contiguous in the graph, or each would be copied on its own outside it.
                 self.grads = [None if grad is None else grad.contiguous() for grad in grads]
         self.constants = live_constants()
 
 
 class _Replay(torch.autograd.Function):
+    """A recording as one autograd node, from the input and trained tensors to its outputs."""
+
     @staticmethod
     def forward(ctx: Any, recording: _Recording, x: Tensor, *trained: Tensor) -> Any:
         recording.input.copy_(x)
@@ -162,8 +169,10 @@ class _Replay(torch.autograd.Function):
                 reached |= leaves
         recording.backward.replay()
         grads = {i: recording.grads[i] for i in reached if recording.grads[i] is not None}
+        # The next replay overwrites them. Multiplying by one copies all in a few launches.
         copies = torch._foreach_mul(list(grads.values()), 1) if grads else []
-        return None, None, *map(dict(zip(grads, copies)).get, range(count))
+        by_place = dict(zip(grads, copies))
+        return None, None, *(by_place.get(place) for place in range(count))
 
 
 class _Streak(threading.local):
@@ -188,6 +197,7 @@ class _History:
         self.stays_eager = torch.version.hip is not None  # ROCm's graphs are untested
 
     def find(self, call: tuple) -> _Recording | None:
+        """The recording of this call, if there is one. It becomes the most recently used."""
         self.calls_since_recording += 1
         for index, (known, recording) in enumerate(self.recordings):
             if known == call:
@@ -199,13 +209,17 @@ class _History:
         self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated(device))
 
     def note_peaks_of_pass(self, outputs: Any, device: torch.device) -> None:
-        """Now, and when backward comes back from the loss: the logger runs before the next call."""
+        """Note the peak memory now, and again when backward comes back from the loss.
+
+        The next call would be too late: MMEngine's logger resets the peak before it.
+        """
         self.note_peak(device)
         last = outputs if isinstance(outputs, Tensor) else outputs[-1]
         if last.requires_grad:
             last.register_hook(lambda _: self.note_peak(device))
 
     def should_record(self, call: tuple, device: torch.device) -> bool:
+        """Whether this call has been rehearsed, and there is a place and GPU memory for it."""
         rehearsed = self.streak.length >= _REHEARSALS and self.streak.call == call
         # Recording costs a few calls' time, so a full list changes only now and then.
         room = len(self.recordings) < _MOST_RECORDINGS or self.calls_since_recording > 100
@@ -253,7 +267,7 @@ def _run(parts: Sequence[nn.Module], x: Any) -> Any:
 
 
 def run_or_replay(parts: Sequence[nn.Module], x: Tensor) -> Any:
-    """Pass a batch of images through these modules in order, or replay a recording of that."""
+    """Pass (B, C, H, W) images through these modules in order, or replay a recording of that."""
     description = _describe(parts) if _may_replay(x) else None
     if description is None:
         return _run(parts, x)

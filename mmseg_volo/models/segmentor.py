@@ -47,9 +47,9 @@ class FusedEncoderDecoder(EncoderDecoder):
                 f"test_cfg.mode is {self.test_cfg.mode!r}; it must be 'slide' or 'whole'."
             )
         if self.test_cfg.mode == "slide":
-            for window, stride in zip(
-                *(self.test_cfg.get(k, (0, 0)) for k in ("crop_size", "stride"))
-            ):
+            windows = self.test_cfg.get("crop_size", (0, 0))
+            strides = self.test_cfg.get("stride", (0, 0))
+            for window, stride in zip(windows, strides):
                 check_stride(window, stride)
 
     def overrides(self, *methods: str) -> bool:
@@ -69,9 +69,11 @@ class FusedEncoderDecoder(EncoderDecoder):
     def padded_length(self, length: int) -> int:
         """The nearest side that the backbone takes whole."""
         multiple, least = self.padding
-        return max(length + -length % multiple, least)
+        missing = -length % multiple  # up to the next multiple
+        return max(length + missing, least)
 
     def pad(self, x: Tensor, value: int = 0) -> Tensor:
+        """Fill (..., H, W) at the bottom and right, to sides that the backbone takes whole."""
         below, right = (self.padded_length(side) - side for side in x.shape[-2:])
         return F.pad(x, (0, right, 0, below), value=value) if below or right else x
 
@@ -116,12 +118,11 @@ class FusedEncoderDecoder(EncoderDecoder):
     def _axis(self, axis: int, length: int, meta: Mapping) -> Axis:
         """The windows along the rows (0) or the columns (1), and what `meta` asks to be undone."""
         left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
-        flip = meta.get("flip") and meta.get("flip_direction")
+        flip_direction = meta.get("flip_direction") if meta.get("flip") else None
         window = stride = length
         if self.test_cfg["mode"] == "slide":
-            crop, stride = (
-                np.broadcast_to(self.test_cfg[k], 2)[axis] for k in ("crop_size", "stride")
-            )
+            crop = np.broadcast_to(self.test_cfg["crop_size"], 2)[axis]
+            stride = np.broadcast_to(self.test_cfg["stride"], 2)[axis]
             check_stride(crop, stride)
             window = min(int(crop), length)
         return Axis(
@@ -132,10 +133,11 @@ class FusedEncoderDecoder(EncoderDecoder):
             out_length=meta["ori_shape"][axis] if "ori_shape" in meta else length,
             align_corners=self.align_corners,
             margins=(left, right) if axis else (top, bottom),
-            flipped=flip in ("horizontal" if axis else "vertical", "diagonal"),
+            flipped=flip_direction in ("horizontal" if axis else "vertical", "diagonal"),
         )
 
     def _run_windows(self, windows: list[Tensor]) -> Tensor:
+        """Windows of (H, W, C) to their (N, h, w, classes) logits, at the head's stride."""
         return to_pixels(self._scores(self.pad(to_planes(torch.stack(windows)))))
 
     def score_field(self, image: Tensor, meta: Mapping) -> ScoreField:
@@ -178,7 +180,7 @@ class FusedEncoderDecoder(EncoderDecoder):
 
 
 def probabilities_of(sample: SegDataSample) -> Tensor:
-    """(classes, H, W), from a prediction. One channel holds the second class's probability."""
+    """(classes, H, W) from a prediction. A one-channel head gives the second class's alone."""
     scores = sample.seg_logits.data
     return scores.softmax(0) if len(scores) > 1 else torch.cat([1 - scores, scores])
 

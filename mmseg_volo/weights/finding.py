@@ -44,7 +44,8 @@ def _weight_sets(content: Mapping, depth: int = 0) -> dict[str, Mapping]:
     for key in keys:
         if isinstance(content[key], Mapping) and depth < _MAX_DEPTH:
             for place, inner in _weight_sets(content[key], depth + 1).items():
-                (usual if key in _USUAL_KEYS else others)[f"{key}/{place}".rstrip("/")] = inner
+                group = usual if key in _USUAL_KEYS else others
+                group[f"{key}/{place}".rstrip("/")] = inner
     if _own_tensors(content):
         others = {"": content} | others
     by_size = sorted(others.items(), key=lambda item: -len(_own_tensors(item[1])))
@@ -63,7 +64,8 @@ def check_weights_were_read(checkpoint: Mapping, source: str) -> None:
     suspects += [value for name, value in likeliest.items() if "." in str(name)]
     if not any("." in name for name in _own_tensors(likeliest)):  # no layers were found
         for value in (checkpoint[key] for key in _USUAL_KEYS if key in checkpoint):
-            suspects += [value, *value.values()] if isinstance(value, Mapping) else []
+            if isinstance(value, Mapping):
+                suspects += [value, *value.values()]
     for suspect in suspects:
         if _is_unread(suspect):
             raise needs_code(source, suspect.name)

@@ -44,13 +44,18 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -
 
 
 def adapt_stem(tensors: dict[str, Tensor], name: str, bands: int) -> None:
-    """Fit an RGB stem to `bands` inputs, keeping its response to a grey image."""
+    """Fit an RGB stem to `bands` inputs, keeping its response to a grey image.
+
+    `tensors[name]` of (width, 3, k, k) is replaced by one of (width, bands, k, k).
+    """
     if name not in tensors or tensors[name].shape[1] != 3 or bands == 3:
         return
     rgb = tensors[name]
     if bands < 3:
         tensors[name] = rgb.sum(1, keepdim=True).repeat(1, bands, 1, 1) / bands
     else:
+        # The bands take red, green and blue in turn, and those of one colour share its weights.
         colours = torch.arange(bands) % 3
-        tensors[name] = (rgb / colours.bincount()[:, None, None])[:, colours]
+        shared = rgb / colours.bincount()[:, None, None]
+        tensors[name] = shared[:, colours]
     print_log(f"{name} is adapted from 3 input channels to {bands}.", "current", logging.WARNING)

@@ -31,7 +31,7 @@ def _check_sums(path: Path) -> None:
 def _parse(path: Path, file: BinaryIO, map_location: Any) -> object:
     start = file.read(9)
     file.seek(0)
-    if start[8:] == b"{":  # a header's length, then the header
+    if start[8:] == b"{":  # safetensors: eight bytes of length, then a JSON header
         with safetensors.safe_open(path, "pt") as stored:
             return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     # Not through `torch.load`, which hands a TorchScript archive to a loader that runs it.

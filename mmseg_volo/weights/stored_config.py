@@ -76,10 +76,8 @@ def _plain_data(text: object) -> dict[str, Any] | None:
 def _places_of_text(checkpoint: dict) -> Iterator[tuple[dict, str]]:
     """Each mapping and key that holds config text, in the order in which MMEngine looks."""
     hub = checkpoint.get("message_hub")
-    for holder in (
-        hub.get("runtime_info") if isinstance(hub, dict) else None,
-        checkpoint.get("meta"),
-    ):
+    runtime_info = hub.get("runtime_info") if isinstance(hub, dict) else None
+    for holder in runtime_info, checkpoint.get("meta"):
         for key in "cfg", "config":
             if isinstance(holder, dict) and key in holder:
                 yield holder, key
@@ -154,13 +152,13 @@ def _unsafe_settings(value: Any, path: str, registries: Sequence[Registry]) -> I
         yield f"{path}={value!r}"
 
 
-def _without_first_weights(value: Any) -> Any:
+def _without_pretrained(value: Any) -> Any:
     """The checkpoint has all the weights, so nothing is fetched to start from."""
     if isinstance(value, list | tuple):
-        return type(value)(map(_without_first_weights, value))
+        return type(value)(map(_without_pretrained, value))
     if not isinstance(value, dict):
         return value
-    kept = {key: _without_first_weights(item) for key, item in value.items() if key != "init_cfg"}
+    kept = {key: _without_pretrained(item) for key, item in value.items() if key != "init_cfg"}
     if kept.get("pretrained"):
         kept["pretrained"] = None
     return kept
@@ -171,7 +169,7 @@ def _stored_config(checkpoint: dict, source: str) -> dict[str, Any]:
     config = _plain_data(texts[0]) if texts else None
     if not config or "model" not in config:
         raise UserError(f"{source} holds no config that is plain data. {_ADVICE}")
-    config["model"] = _without_first_weights(config["model"])
+    config["model"] = _without_pretrained(config["model"])
     return config
 
 

@@ -35,6 +35,7 @@ def _launch(kernel: Any, query: Tensor, *arguments: Any) -> None:
 
 
 def _sizes(inputs: list[Tensor]) -> tuple[int, ...]:
+    """The kernels' height, width, heads, entries, key_rows, key_columns and taps."""
     (_, entries, _, key_columns), (_, key_rows, taps) = inputs[10].shape, inputs[11].shape
     return *inputs[0].shape[1:4], entries, key_rows, key_columns, taps
 
@@ -45,13 +46,14 @@ def _outputs_like(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _grads_like(grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    """Those of the pooled tokens and the parameters are sums, and so kept in float32."""
+    """Room for the gradients. Those of pooled tokens and parameters are sums, in float32."""
     summed = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs[3:11]]
     return [x.new_empty(x.shape) for x in inputs[:3]] + summed
 
 
 @torch.library.custom_op("mmseg_volo::aggregate", mutates_args=())
 def aggregate(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The (B, H, W, heads, D) output, and its softmax's (B, H, W, heads) log-sum-exp."""
     inputs, outputs = [x.contiguous() for x in inputs], _outputs_like(inputs)
     _launch(kernels.forward_kernel, inputs[0], *inputs, *outputs, *_sizes(inputs))
     return outputs
@@ -61,9 +63,11 @@ def aggregate(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
 def _aggregate_backward(
     grad: Tensor, out: Tensor, lse: Tensor, inputs: list[Tensor]
 ) -> list[Tensor]:
+    """The gradients of all inputs but the last two, which are the bias's fixed tables."""
     grad, inputs = grad.contiguous(), [x.contiguous() for x in inputs]
     query_grad, key_grad, value_grad, *summed = grads = _grads_like(grad, out, lse, inputs)
     query, key, sizes = inputs[0], inputs[1], _sizes(inputs)
+    # From the first kernel to the second: scaled queries, local weights and logit grads.
     handed_on = [lse.new_empty(*lse.shape, last) for last in (query.shape[4], 9, 9)]
     first = (*inputs, out, lse, grad, query_grad, *summed, *handed_on, *sizes)
     _launch(kernels.query_grad_kernel, query, *first)

@@ -32,6 +32,10 @@ def _mask_like(logits: Tensor, index: Tensor, weight: Tensor) -> Tensor:
 
 @torch.library.custom_op("mmseg_volo::argmax", mutates_args=())
 def argmax(logits: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """(rows, w, classes) logits, widened, to the (rows, W) int64 best classes.
+
+    `index` and `weight` are (W, taps): the small columns that each full-size one mixes.
+    """
     out = _mask_like(logits, index, weight)
     with torch.cuda.device_of(logits):
         argmax_kernel[len(out), triton.cdiv(len(index), _BLOCK)](

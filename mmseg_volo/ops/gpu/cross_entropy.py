@@ -121,6 +121,7 @@ def _users(size_in: int, size_out: int, align_corners: bool, device: torch.devic
 
 
 def _both_axes(tables: Any, logits: Tensor, labels: Tensor, align_corners: bool) -> list[Tensor]:
+    """What `tables` gives for the rows, then for the columns, in one list."""
     sizes = zip(logits.shape[1:3], labels.shape[1:])
     return [table for size in sizes for table in tables(*size, align_corners, logits.device)]
 
@@ -129,7 +130,13 @@ def _both_axes(tables: Any, logits: Tensor, labels: Tensor, align_corners: bool)
 def cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, the number of correct pixels, and each pixel's log-sum-exp."""
+    """The summed loss, the number of correct pixels, and the (B, H, W) log-sum-exp.
+
+    Args:
+        logits: (B, h, w, classes).
+        labels: (B, H, W), negative where ignored.
+        weights: (B, H, W), float32, zero where ignored.
+    """
     programs = len(labels) * triton.cdiv(labels.shape[1:].numel(), _BLOCK)
     lse, losses = weights.new_empty(labels.shape), weights.new_empty(programs)
     hits = labels.new_empty(programs, dtype=torch.int32)
@@ -150,6 +157,7 @@ def _cross_entropy_backward(
     lse: Tensor,
     align_corners: bool,
 ) -> Tensor:
+    """The (B, h, w, classes) gradient of the logits, from the scalar one of the loss."""
     inputs = [x.contiguous() for x in (logits, labels, weights)]
     grad, users = logits.new_empty(logits.shape), _both_axes(_users, logits, labels, align_corners)
     run = min(triton.next_power_of_2(logits.shape[3]), _MOST_CLASSES)

@@ -90,6 +90,7 @@ def weights_grad_kernel(
 
 
 def _launch(kernel: Any, parts: int, weights: Tensor, *tensors: Tensor, **flags: bool) -> None:
+    """Run `parts` programs for each head and each `_BLOCK` windows of `weights`."""
     *sizes, width = tensors[0].shape
     programs = triton.cdiv(weights.shape[:3].numel(), _BLOCK) * sizes[3] * parts
     with torch.cuda.device_of(weights):
@@ -98,6 +99,12 @@ def _launch(kernel: Any, parts: int, weights: Tensor, *tensors: Tensor, **flags:
 
 @torch.library.custom_op("mmseg_volo::outlook", mutates_args=())
 def outlook(value: Tensor, weights: Tensor) -> Tensor:
+    """Mix each 3x3 window's values, and sum the outputs that land on one pixel.
+
+    Args:
+        value: (B, H, W, heads, D), as is the result.
+        weights: (B, ceil(H / 2), ceil(W / 2), heads, 9 outputs, 9 inputs), after the softmax.
+    """
     value, weights, out = value.contiguous(), weights.contiguous(), value.new_empty(value.shape)
     _launch(mix_kernel, 4, weights, value, weights, out, ADJOINT=False)
     return out
