@@ -1,5 +1,6 @@
 """Finding image files, and writing files whole or not at all."""
 
+import glob
 import json
 import os
 import secrets
@@ -8,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from tempfile import TemporaryDirectory
+from typing import IO, Any, Self
 
 import numpy as np
 from PIL import Image
@@ -35,7 +37,19 @@ _LITTER = ("__MACOSX", "@eaDir", "lost+found")
 _PARTIAL = ".partial"
 
 
+class WriteError(UserError):
+    """A file could not be written, as on a full disk."""
+
+    @classmethod
+    def at(cls, path: Path, reason: object = "it came out incomplete") -> Self:
+        return cls(
+            f"Could not write {path}: {reason}. What was there before is intact. "
+            "Free some space or choose another folder."
+        )
+
+
 def is_image_name(name: str) -> bool:
+    """By its suffix. Hidden files are none."""
     return name[0] != "." and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
@@ -45,6 +59,7 @@ def is_unread_image_name(name: str) -> bool:
 
 
 def is_video_name(name: str) -> bool:
+    """By its suffix."""
     return name.lower().endswith(_VIDEO_SUFFIXES)
 
 
@@ -80,18 +95,42 @@ def passed_over(paths: Sequence[Path]) -> str:
     return f"Passed over {listing(paths)}: such formats are not read. Save as PNG or TIFF."
 
 
+def _below_common_folder(paths: Sequence[Path]) -> list[Path]:
+    """Files on several of Windows' drives have no such folder, so the drives become folders."""
+    spelt = [Path(os.path.abspath(path)) for path in paths]
+    spelt = [Path(path.drive.strip("\\?.:").replace(":", ""), *path.parts[1:]) for path in spelt]
+    shared = len(os.path.commonprefix([path.parent.parts for path in spelt]))
+    return [Path(*path.parts[shared:]) for path in spelt]
+
+
 def distinct_stems(paths: Sequence[Path]) -> list[str]:
     """A name for each file's outputs: its stem, with its folders and suffix where stems collide."""
-    absolute = [Path(os.path.abspath(path)) for path in paths]
-    root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
     names = [path.stem for path in paths]
-    for attempt in range(3):
+    with_suffixes = _below_common_folder(paths)
+    with_folders = [path.with_suffix("") for path in with_suffixes]
+    numbered = [f"{path}~{i}" for i, path in enumerate(with_suffixes)]
+    for longer in with_folders, with_suffixes, numbered:
         counts = Counter(name.casefold() for name in names)  # some file systems ignore case
         for i, name in enumerate(names):
             if counts[name.casefold()] > 1:
-                inner = absolute[i].relative_to(root)
-                names[i] = str((inner.with_suffix(""), inner, f"{name}~{i}")[attempt])
+                names[i] = str(longer[i])
     return names
+
+
+@contextmanager
+def spelt_in_utf8(path: Path) -> Iterator[Path]:
+    """An absolute path to a file or folder, for GDAL and OpenCV, which fail on other encodings.
+
+    Names from old archives are often not UTF-8. Those get a link, and so do their sidecar files.
+    """
+    path = path.absolute()
+    if str(path).encode(errors="replace") == os.fsencode(path):
+        yield path
+        return
+    with TemporaryDirectory() as links:
+        for own in {path, *path.parent.glob(f"{glob.escape(path.stem)}.*")}:
+            Path(links, "file" + own.name.removeprefix(path.stem)).symlink_to(own)
+        yield Path(links, "file" + path.suffix)
 
 
 def _beside(path: Path) -> Path:
@@ -108,10 +147,7 @@ def _naming_write_errors(path: Path) -> Iterator[None]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise UserError(
-            f"Could not write {path}: {cause.strerror or cause}. What was there before is intact. "
-            "Free some space or choose another folder."
-        ) from error
+        raise WriteError.at(path, cause.strerror or cause) from error
 
 
 @contextmanager
@@ -143,8 +179,10 @@ def replacing_path(path: Path) -> Iterator[Path]:
         folder = _beside(path)
         folder.mkdir()
         try:
-            yield (partial := folder.absolute() / f".file{path.suffix}")
-            partial.replace(path)
+            name = f".file{path.suffix}"
+            with spelt_in_utf8(folder) as alias:
+                yield alias / name
+            (folder / name).replace(path)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -190,6 +228,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """In UTF-8, whole or not at all."""
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
@@ -199,6 +238,7 @@ def write_json(path: Path, content: object, indent: int | None = 1) -> None:
 
 
 def read_json(path: Path) -> Any:
+    """The file's content, or a `UserError` that names it."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:

@@ -37,6 +37,8 @@ def _without_labels(steps: list) -> list:
 
 
 class TorchBackend:
+    """A `Backend` that runs a checkpoint. The arguments are those of `Predictor`."""
+
     def __init__(
         self,
         model: str | Path,
@@ -61,6 +63,7 @@ class TorchBackend:
 
     @torch.no_grad()
     def run(self, windows: list[np.ndarray]) -> Tensor:
+        """From windows of (H, W, bands) to their scores, (N, h, w, classes)."""
         images = to_planes(torch.from_numpy(np.stack(windows)).to(self.device))
         with autocast(self._amp, self.device):
             return to_pixels(self._window(images))
@@ -82,6 +85,7 @@ class TorchBackend:
 
     @torch.no_grad()
     def run_own_way(self, image: Path | np.ndarray, with_probabilities: bool) -> Band:
+        """The whole answer, through the config's own pipeline and the model's `test_step`."""
         batch, model = self._batch_of(image), self.model
         has_views = isinstance(batch["inputs"][0], list | tuple)
         with autocast(self._amp, self.device):

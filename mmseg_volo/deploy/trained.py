@@ -48,6 +48,8 @@ def _own_config(content: dict, source: str) -> Draft:
 
 @dataclass(frozen=True)
 class Trained:
+    """A checkpoint's content, the file that it is from, and the config to test it with."""
+
     cfg: Config
     source: str
     checkpoint: dict
@@ -98,10 +100,12 @@ class Trained:
         return [describe(entry) for entry in self.cfg.adjustments if entry["by"] == CHECKPOINT]
 
     def scheme(self) -> Scheme:
+        """The checkpoint's classes, or else those of the config's data set."""
         tested_on = dataset_keys(self.cfg, "test", "val")[0]
         return self.stored_scheme or scheme_of(value_at(self.cfg, tested_on))
 
     def model(self, device: str | torch.device) -> Any:
+        """A new segmentor with the checkpoint's weights, in evaluation mode."""
         init_default_scope(self.cfg.get("default_scope", "mmseg"))
         with blaming_config("the config's model"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="mmseg[.]")  # about its own defaults

@@ -42,6 +42,7 @@ def _run(args: Namespace) -> int | None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command. Returns 0, 2 for a fault of the user's, or 128 plus a signal's number."""
     args = parse(sys.argv[1:] if arguments is None else arguments)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -64,8 +64,8 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Arg
     add("--wait-time", type=float, default=2, metavar="SECONDS", help="for --show (default: 2)")
 
     add = command("score", "data", "score saved masks against labels").add_argument
-    add("predictions", type=Path, metavar="PREDICTIONS", help="a folder of masks")
-    add("labels", type=Path, metavar="LABELS", help="a folder of label files with the same names")
+    add("predictions", type=Path, metavar="PREDICTIONS", help="a folder of masks, or one mask")
+    add("labels", type=Path, metavar="LABELS", help="label files with the same names, or one")
     add("--dataset", required=True, help="ade20k, cityscapes, or a prepared data set's folder")
     add(
         "--label-form",

@@ -30,6 +30,7 @@ def _is_config(word: str) -> bool:
 
 
 def predict(args: Namespace) -> None:
+    """Write what can be written, and then raise if any input got no mask."""
     args.checkpoint = args.inputs.pop(0) if _is_config(args.model) else None
     if not args.inputs:
         raise UserError(f"{args.model} is a config, so give a checkpoint and then the images.")
@@ -39,32 +40,33 @@ def predict(args: Namespace) -> None:
     predictor = Predictor(args.model, args.checkpoint, **settings)
     done, faults = predictor.write(args.inputs, args.out, confidence=args.confidence)
     if done:
-        print(
-            f"Wrote {done} masks to {args.out / 'masks'}, and overlays to {args.out / 'overlays'}."
-        )
+        inputs = "1 input" if done == 1 else f"{done} inputs"
+        print(f"Wrote {args.out / 'masks'} and {args.out / 'overlays'} for {inputs}.")
     if faults:
         print("\n".join(faults), file=sys.stderr)
-        raise UserError(f"Inputs that got no mask: {len(faults)}, listed above.")
+        raise UserError("Some inputs got no mask. They are listed above.")
 
 
 def _test_exported(args: Namespace) -> None:
     from mmseg_volo_lite.scoring.testing import score_on_folder
 
-    flags = ("amp", "compile", "cfg_options", "show", "show_dir", "checkpoint")
-    if unused := [name for name in flags if getattr(args, name)] + ["split"] * (
-        args.split != "val"
-    ):
-        raise UserError(
-            f"{args.model} is an exported file, so `test` takes no {unused[0]} with it."
-        )
+    flags = ("amp", "compile", "cfg_options", "show", "show_dir")
+    unused = ["--" + name.replace("_", "-") for name in flags if getattr(args, name)]
+    if args.split != "val":
+        unused.append("--split")
+    if args.checkpoint:
+        unused.append("config or checkpoint")
+    if unused:
+        exported = args.checkpoint or args.model
+        raise UserError(f"{exported} is an exported file, so `test` takes no {unused[0]} with it.")
     if not args.data_root:
         raise UserError(f"{args.model} does not know where its data lie. Give --data-root.")
     work_dir = args.work_dir or Path("work_dirs", Path(args.model).stem)
-    predictor = Predictor(args.model, tta=args.tta)
-    print(score_on_folder(predictor, args.data_root, Path(args.model).name, work_dir, args.out))
+    print(score_on_folder(Path(args.model), args.tta, args.data_root, work_dir, args.out))
 
 
 def test(args: Namespace) -> None:
+    """Score an exported file here, or a checkpoint in the full package."""
     if is_exported(args.checkpoint or args.model):
         return _test_exported(args)
     user = f"The checkpoint {args.checkpoint or args.model}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.images.decoding import MAX_BANDS, MAX_PIXELS, Decoded, decode, tiff_header
-from mmseg_volo_lite.images.places import Place, opened_raster, place_of
+from mmseg_volo_lite.images.places import Place, opened_raster, place_of, using_gdal
 from mmseg_volo_lite.images.reading import ImageFormat, conform
 
 MAX_SIDE = 2**18  # of a scene
@@ -47,11 +47,14 @@ class Picture:
         empty: Any = np.zeros(pixels.shape[:2], bool) if gaps is None else gaps.all(2)
         if self.masked_raster:
             window = (top, bottom), (0, self.size[1])
-            empty |= self.masked_raster.read_masks(1, window=window) == 0
+            with using_gdal(Path(self.masked_raster.name), "read"):
+                empty |= self.masked_raster.read_masks(1, window=window) == 0
         return pixels, empty
 
 
 class _Scene(Picture):
+    """A picture that stays on disk."""
+
     def __init__(self, path: Path, raster: Any, header: Decoded, wanted: ImageFormat) -> None:
         self.pixels, self.size = None, raster.shape
         self._path, self._raster, self._header = path, raster, header
@@ -72,7 +75,8 @@ class _Scene(Picture):
         self._wanted = replace(wanted, peaks=None)
 
     def _stored(self, top: int, bottom: int) -> np.ndarray:
-        planes = self._raster.read(window=((top, bottom), (0, self.size[1])))
+        with using_gdal(self._path, "read"):  # or the mask that is being written gets the blame
+            planes = self._raster.read(window=((top, bottom), (0, self.size[1])))
         return np.moveaxis(planes, 0, 2)
 
     def _read(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -81,6 +85,7 @@ class _Scene(Picture):
 
 
 def _marks_gaps_apart(raster: Any, wanted: ImageFormat) -> bool:
+    """Whether an alpha band or a mask says where the raster has no data."""
     flags = {flag.name for flag in raster.mask_flag_enums[0]}
     is_data = "alpha" in flags and raster.count == wanted.bands  # near-infrared is often so named
     return "per_dataset" in flags and not is_data
@@ -96,11 +101,12 @@ def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterato
             if pixels * raster.count > most_values or pixels > MAX_PIXELS:
                 header = tiff_header(path)
         decoded = header or decode(path)
-        picture = (
-            _Scene(path, raster, header, wanted)
-            if header
-            else Picture(*conform(decoded, wanted, path))
-        )
+        if raster and raster.nodata is not None and raster.driver in ("GTiff", "JP2OpenJPEG"):
+            decoded = replace(decoded, no_data=raster.nodata)  # it may be from an .aux.xml file
+        if header:
+            picture: Picture = _Scene(path, raster, decoded, wanted)
+        else:
+            picture = Picture(*conform(decoded, wanted, path))
         picture.place = place_of(raster)
         if picture.place and (decoded.orientation != 1 or picture.size != raster.shape):
             raise UserError(

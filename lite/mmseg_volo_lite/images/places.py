@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.files import spelt_in_utf8
 from mmseg_volo_lite.images.decoding import is_jpeg_2000, is_tiff
 
 _CACHE_BYTES = 2**27  # GDAL would take a twentieth of the machine's memory
@@ -18,6 +19,8 @@ _DRIVERS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP"}
 
 @dataclass(frozen=True)
 class Place:
+    """An image's georeferencing: a transform, control points or a sensor model."""
+
     settings: dict[str, Any]  # for `rasterio.open`, to write a file in the same place
     resolution: tuple[float, float] | None  # metres per pixel, down and across, if it can be told
 
@@ -57,9 +60,9 @@ def opened_raster(path: Path) -> Iterator[Any]:
     if not path.is_file() or not (driver := _driver_for(path)):
         yield None
         return
-    with using_gdal(path, "read") as rasterio:
+    with using_gdal(path, "read") as rasterio, spelt_in_utf8(path) as alias:
         try:
-            raster = rasterio.open(path.absolute(), driver=driver)
+            raster = rasterio.open(alias, driver=driver)
         except rasterio.errors.RasterioIOError:
             yield None  # our own decoders read it, or say what is wrong with it
             return
@@ -70,13 +73,19 @@ def opened_raster(path: Path) -> Iterator[Any]:
 def _resolution(crs: Any, transform: Any, size: tuple[int, int]) -> tuple[float, float] | None:
     """Measured on the globe, at the image's centre, since a map's own units can be stretched."""
     from rasterio import warp
+    from rasterio._err import CPLE_BaseError
     from rasterio.transform import xy
 
     if not crs or not (crs.is_geographic or crs.is_projected):
         return None
     row, column = size[0] / 2, size[1] / 2
     xs, ys = xy(transform, [row, row + 1, row], [column, column, column + 1])
-    longitudes, latitudes = warp.transform(crs, "EPSG:4326", xs, ys)
+    try:
+        longitudes, latitudes = warp.transform(crs, "EPSG:4326", xs, ys)
+    except CPLE_BaseError:  # another planet, or coordinates that the projection does not have
+        return None
+    if not all(abs(latitude) <= 90 for latitude in latitudes):  # metres that are called degrees
+        return None
     narrowing = math.cos(math.radians(latitudes[0]))
     down, across = (
         _METRES_PER_DEGREE
@@ -90,6 +99,7 @@ def place_of(raster: Any) -> Place | None:
     """From the result of `opened_raster`. None if the image is not georeferenced."""
     if raster is None:
         return None
+    from rasterio.crs import CRS
     from rasterio.transform import from_gcps
 
     points, points_crs = raster.gcps
@@ -98,7 +108,7 @@ def place_of(raster: Any) -> Place | None:
         settings |= dict(crs=raster.crs, transform=raster.transform)
         return Place(settings, _resolution(raster.crs, raster.transform, raster.shape))
     if points:
-        settings |= dict(crs=points_crs, gcps=points)
+        settings |= dict(crs=points_crs or CRS(), gcps=points)  # rasterio cannot write None
         return Place(settings, _resolution(points_crs, from_gcps(points), raster.shape))
     return Place(settings, None) if settings else None
 

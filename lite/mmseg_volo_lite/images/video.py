@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from mmseg_volo_lite.errors import UserError
-from mmseg_volo_lite.files import replacing_path
+from mmseg_volo_lite.files import WriteError, replacing_path, spelt_in_utf8
 
 _USUAL_RATE = 25.0
 
@@ -18,9 +18,12 @@ class Video:
     """Iterating gives each frame as (H, W, 3) RGB, upright."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._capture = path, cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+        self.path = path
+        with spelt_in_utf8(path) as alias:
+            self._capture = cv2.VideoCapture(str(alias), cv2.CAP_FFMPEG)
         if not self._capture.isOpened():
             raise UserError(f"{path} cannot be read as a video. Save it as H.264 in MP4.")
+        self._capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # not every release's default
         self.frames = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self.rate = rate if 0 < rate < 1000 else _USUAL_RATE
@@ -47,6 +50,7 @@ class VideoWriter:
     def __init__(self, path: Path, rate: float) -> None:
         self._path, self._rate = path, rate
         self._writer: cv2.VideoWriter | None = None
+        self._frames = 0
 
     def add(self, frame: np.ndarray) -> None:
         # The encoder would drop the last row or column of an odd side.
@@ -57,10 +61,18 @@ class VideoWriter:
             if not self._writer.isOpened():
                 raise UserError(f"OpenCV cannot write a video of {size} in {self._path.parent}.")
         self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+        self._frames += 1
 
     def close(self) -> None:
         if self._writer:
             self._writer.release()
+
+    def is_whole(self) -> bool:
+        """Whether the closed file lists every frame. OpenCV does not report a failed write."""
+        written = cv2.VideoCapture(str(self._path), cv2.CAP_FFMPEG)
+        frames = written.get(cv2.CAP_PROP_FRAME_COUNT)
+        written.release()
+        return frames == self._frames
 
 
 @contextmanager
@@ -72,5 +84,7 @@ def writing_video(path: Path, rate: float, note: str) -> Iterator[VideoWriter]:
             yield writer
         finally:
             writer.close()
+        if not writer.is_whole():
+            raise WriteError.at(path)
         with partial.open("ab") as file:
             file.write(struct.pack(">I4s", 8 + len(note), b"free") + note.encode())

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import (
     files_below,
     is_image_name,
@@ -32,6 +33,11 @@ def _files_named_by(given: str) -> list[Path]:
     return found
 
 
+def _is_in_any(path: Path, folders: list[Path]) -> bool:
+    real = Path(os.path.realpath(path))  # `resolve` raises on a loop of links
+    return any(real.is_relative_to(folder) for folder in folders)
+
+
 def expand(
     inputs: Iterable[str | Path], out: Path, any_format: bool
 ) -> tuple[list[Path], list[str]]:
@@ -44,9 +50,12 @@ def expand(
     faults, unread = [], []
     ours = [out.resolve() / folder for folder in _OUTPUT_FOLDERS]
     for given in map(str, inputs):
-        found = [
-            x for x in _files_named_by(given) if not any(map(x.resolve().is_relative_to, ours))
-        ]
+        try:
+            named = _files_named_by(given)
+        except UserError as fault:  # a folder that cannot be read
+            faults.append(str(fault))
+            continue
+        found = [path for path in named if not _is_in_any(path, ours)]
         if not found:
             faults.append(f"{given} names no image, or only ones in the output folders.")
         for path in found:
@@ -54,4 +63,6 @@ def expand(
                 unread.append(path)
             else:
                 files[os.path.abspath(path)] = path
-    return list(files.values()), faults + [passed_over(unread)] * bool(unread)
+    if unread:
+        faults.append(passed_over(unread))
+    return list(files.values()), faults

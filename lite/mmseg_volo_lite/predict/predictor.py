@@ -1,11 +1,11 @@
 """Masks for new images."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mmseg_volo_lite.errors import UserError, import_full_package
-from mmseg_volo_lite.files import distinct_stems, is_video_name
+from mmseg_volo_lite.files import WriteError, distinct_stems, is_video_name
 from mmseg_volo_lite.images.decoding import MAX_VALUES
 from mmseg_volo_lite.images.pictures import Picture, opened_picture
 from mmseg_volo_lite.images.reading import conform_array
@@ -30,19 +30,27 @@ from mmseg_volo_lite.scoring.drawing import overlaid
 
 AnyImage = str | Path | np.ndarray | Image.Image
 _MOST_VALUES_IN_MEMORY = 2**26
+_log = logging.getLogger(__name__)
 
 
 def is_exported(model: str | Path) -> bool:
+    """Whether `model` names an ONNX file."""
     return str(model).lower().endswith(".onnx")
 
 
 def _as_path_or_array(image: AnyImage) -> Path | np.ndarray:
     if isinstance(image, Image.Image):
         image = ImageOps.exif_transpose(image)
-        return np.asarray(image if image.mode[0] in "IF" else image.convert("RGB"))
+        holds_values = image.mode.startswith(("I", "F")) or image.mode in ("L", "LA", "RGBA")
+        return np.asarray(image if holds_values else image.convert("RGB"))
     if not isinstance(image, str | os.PathLike | np.ndarray):
         raise UserError(f"Give a path, a NumPy array or a PIL image, not a {type(image).__name__}.")
     return image if isinstance(image, np.ndarray) else Path(image)
+
+
+def _fault_in(path: Path, error: Exception) -> str:
+    """The error's message, which is made to name the input."""
+    return str(error) if str(path) in str(error) else f"{path}: {error}"
 
 
 class Predictor:
@@ -98,10 +106,9 @@ class Predictor:
             return
         # A model that resizes by its rule alone gets the very pixels that validation would give it.
         is_by_rule = not self.spec.trained and self._scale != "keep"
-        with opened_picture(
-            image, wanted, MAX_VALUES if is_by_rule else _MOST_VALUES_IN_MEMORY
-        ) as x:
-            yield x
+        most_values = MAX_VALUES if is_by_rule else _MOST_VALUES_IN_MEMORY
+        with opened_picture(image, wanted, most_values) as picture:
+            yield picture
 
     @contextmanager
     def _answering_own_way(
@@ -122,7 +129,12 @@ class Predictor:
 
     @contextmanager
     def _answering(
-        self, image: Path | np.ndarray, with_probabilities: bool, name: object = None
+        self,
+        image: Path | np.ndarray,
+        with_probabilities: bool,
+        name: object = None,
+        *,
+        quiet: bool = False,
     ) -> Iterator[tuple[Picture, Iterator[Band]]]:
         """The picture, and the bands of its answer, which are computed as they are asked for."""
         name = name or (image if isinstance(image, Path) else "The image")
@@ -134,6 +146,12 @@ class Predictor:
             ratios = self.spec.ratios if self._tta else [1.0]
             resolution = picture.place.resolution if picture.place else None
             scaling = plan_scaling(self.spec, picture.size, resolution, self._scale, ratios, name)
+            if scaling.is_scene and not quiet:
+                height, width = self.spec.window
+                _log.warning(
+                    f"This model sees its images whole, but {name} is a larger scene, so windows "
+                    f"of {width}x{height} slide over it."
+                )
             yield picture, answer(self._backend, picture, scaling, self._tta, with_probabilities)
 
     def __call__(self, image: AnyImage) -> np.ndarray:
@@ -162,19 +180,38 @@ class Predictor:
         return None
 
     def _write_video(self, outputs: Outputs) -> None:
-        video, note = Video(outputs.source), prediction_note(outputs.source)
-        check_replaceable(outputs.path("overlays", ".mp4"), outputs.source)
+        source, done = outputs.source, 0
+        check_replaceable(outputs.path("overlays", ".mp4"), source)
+        video, note = Video(source), prediction_note(source)
         with writing_video(outputs.path("overlays", ".mp4"), video.rate, note) as overlay:
-            frames = long_progress(video, outputs.source.name, video.frames, lambda frame: 1)
-            for number, frame in enumerate(frames):
-                own = replace(outputs, name=f"{outputs.name}/{number:06}")
+            for frame in long_progress(video, source.name, video.frames, lambda frame: 1):
+                own = outputs.of_frame(done)
                 own.check_replaceable(".png")
-                with self._answering(frame, own.with_confidence, outputs.source) as (
-                    picture,
-                    bands,
-                ):
+                answering = self._answering(frame, own.with_confidence, source, quiet=done > 0)
+                with answering as (picture, bands):
                     photo, mask = own.write_maps(picture, in_strips(bands), note)
                 overlay.add(overlaid(photo, mask, outputs.scheme))
+                done += 1
+        outputs.remove_frames_from(done)
+
+    def _write_each(self, jobs: list[Outputs]) -> Iterator[tuple[Path, BaseException | None]]:
+        """Each input once its files are written, with the error that stopped it, if any."""
+        saving: dict[Path, Future] = {}
+        with ThreadPoolExecutor(1) as writer:
+            for outputs in progress(jobs, "predicting", len(jobs)):
+                future, error = None, None
+                try:
+                    if is_video_name(outputs.source.name):
+                        self._write_video(outputs)
+                    else:
+                        future = self._write_image(outputs, writer)
+                except (UserError, OSError) as fault:
+                    error = fault
+                yield from ((path, earlier.exception()) for path, earlier in saving.items())
+                saving = {outputs.source: future} if future else {}
+                if not future:
+                    yield outputs.source, error
+            yield from ((path, last.exception()) for path, last in saving.items())
 
     def write(
         self,
@@ -189,27 +226,24 @@ class Predictor:
             inputs: images, videos, folders and globs.
 
         Returns:
-            How many files were done, and a message for each input that was not.
+            How many files were done, and a message for each input that was not. A failed
+            write ends the work, and the last message says so.
         """
         inputs = [inputs] if isinstance(inputs, str | Path) else inputs
         files, faults = expand(inputs, Path(out), any_format=bool(self.spec.obstacle))
-        done, saving = 0, None
-        with ThreadPoolExecutor(1) as writer:
-            for path, name in progress(zip(files, distinct_stems(files)), "predicting", len(files)):
-                outputs, earlier = (
-                    Outputs(path, Path(out), name, self.spec.scheme, confidence),
-                    saving,
-                )
-                try:
-                    if is_video_name(path.name):
-                        self._write_video(outputs)
-                    else:
-                        saving = self._write_image(outputs, writer)
-                    done += 1
-                except UserError as fault:
-                    faults.append(str(fault) if str(path) in str(fault) else f"{path}: {fault}")
-                if earlier:
-                    earlier.result()  # a full disk ends the run
-            if saving:
-                saving.result()
+        jobs = [
+            Outputs(path, Path(out), name, self.spec.scheme, confidence)
+            for path, name in zip(files, distinct_stems(files))
+        ]
+        done = 0
+        for tried, (path, error) in enumerate(self._write_each(jobs), 1):
+            if error is None:
+                done += 1
+                continue
+            if not isinstance(error, UserError | OSError):
+                raise error
+            faults.append(_fault_in(path, error))
+            if isinstance(error, WriteError) and tried < len(jobs):
+                faults.append(f"Stopped there, at input {tried} of {len(jobs)}.")
+                break
         return done, faults

@@ -1,6 +1,7 @@
 """Masks of scenes and of georeferenced images, written in strips through rasterio."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mmseg_volo_lite.files import replacing_path
+from mmseg_volo_lite.files import WriteError, replacing_path
 from mmseg_volo_lite.images.places import Place, using_gdal
 from mmseg_volo_lite.labels.scheme import Scheme
 
 TILE = 256
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,15 @@ def writing_raster(
 
             yield write
         # GDAL does not report a disk that fills up while it closes a file.
-        with rasterio.open(tiff, driver="GTiff") as raster:
-            raster.checksum(1)
-            if tiff != partial:  # a PNG can be written only as a copy
-                from rasterio.shutil import copy
+        try:
+            with rasterio.open(tiff, driver="GTiff") as raster:
+                raster.checksum(1)
+        except rasterio.errors.RasterioIOError as error:
+            raise WriteError.at(path) from error
+        if tiff != partial:  # a PNG can be written only as a copy
+            from rasterio.shutil import copy
 
+            with rasterio.open(tiff, driver="GTiff") as raster:
                 copy(raster, partial, driver="PNG", comment=note, zlevel=3)
+    if (overviews := path.with_name(f"{path.name}.ovr")).exists():
+        _log.warning("%s shows an earlier prediction when you zoom out. Delete it.", overviews)

@@ -1,6 +1,5 @@
 """At which size a model sees an image. That is never guessed."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,15 +14,18 @@ SCALES = ("keep", "fit")
 _AMBIGUOUS = 2  # times outside the trained sizes
 _SAME_RESOLUTION = 1.05
 _MOST_ENLARGEMENT = 8
+_FEWEST_PIXELS = 16  # along an image that has shrunk by more than that factor
 _LARGEST_WHOLE = 2**22  # pixels, for a model that does not know its images' sizes
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """How one image is run."""
+
     sizes: list[Size]  # of each view
     by_rule: bool  # as validation would resize it
     in_windows: bool
+    is_scene: bool = False  # in windows, although the model was validated on whole images
 
 
 def _spell(size: Sequence[int]) -> str:
@@ -41,7 +43,9 @@ def check_unambiguous(trained: TrainedScale | None, size: Size, name: object) ->
         )
 
 
-def _resampling(trained: TrainedScale, resolution: Resolution, name: object) -> np.ndarray:
+def _resampling(
+    trained: TrainedScale, size: Size, resolution: Resolution, name: object
+) -> np.ndarray:
     """The factors that give an image the trained resolution. 1 if it is in the trained range."""
     assert trained.resolution and trained.finest and trained.coarsest
     ranges = zip(resolution, trained.finest, trained.coarsest)
@@ -53,6 +57,13 @@ def _resampling(trained: TrainedScale, resolution: Resolution, name: object) -> 
             f"{name} has pixels of {max(resolution):.3g} m, but the model was trained on "
             f"{max(trained.resolution):.3g} m, which it cannot make up. If the georeferencing is "
             "wrong, pass --scale keep."
+        )
+    resampled = scaled(size, factors)
+    if factors.min() < 1 / _MOST_ENLARGEMENT and max(resampled) < _FEWEST_PIXELS:
+        raise UserError(
+            f"{name} has pixels of {min(resolution):.3g} m, so at the model's "
+            f"{min(trained.resolution):.3g} m it would be only {_spell(resampled)}. If the "
+            "georeferencing is wrong, pass --scale keep."
         )
     return factors
 
@@ -72,7 +83,7 @@ def _factors(
             return None
         return as_in_training * math.sqrt(math.prod(trained.typical) / math.prod(size))
     if resolution and trained.resolution:
-        resampling = _resampling(trained, resolution, name)
+        resampling = _resampling(trained, size, resolution, name)
         is_like_a_tile = (resampling == 1).all() and trained.is_within(size)
         return None if is_like_a_tile else as_in_training * resampling
     check_unambiguous(trained, size, name)
@@ -101,11 +112,5 @@ def plan_scaling(
         sizes = [scaled(size, spec.resize.factors(size, ratio)) for ratio in ratios]
         return Scaling(sizes, by_rule=True, in_windows=not spec.whole)
     is_scene = spec.whole and _is_scene(spec, scaled(size, factors))
-    if is_scene:
-        _log.warning(
-            "This model sees its images whole, but %s is a larger scene, so windows of %s slide "
-            "over it.",
-            *(name, _spell(spec.window)),
-        )
     sizes = [scaled(size, factors * ratio) for ratio in ratios]
-    return Scaling(sizes, by_rule=False, in_windows=is_scene or not spec.whole)
+    return Scaling(sizes, by_rule=False, in_windows=is_scene or not spec.whole, is_scene=is_scene)

@@ -81,7 +81,7 @@ class TrainedScale:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """`docs/deployment.md` says how each field is used."""
+    """`docs/spec.md` says how each field is used."""
 
     scheme: Scheme
     resize: ResizeRule
@@ -109,9 +109,10 @@ class Spec:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], source: object) -> Self:
-        if stored.get("version", 0) > VERSION:
-            raise UserError(f"{source} was made by a newer mmseg_volo. Upgrade to use it.")
+        """The reverse of `to_dict`. `source` is the file to name if `stored` is no spec."""
         try:
+            if stored["version"] > VERSION:
+                raise UserError(f"{source} was made by a newer mmseg_volo. Upgrade to use it.")
             own = {field.name: _tuples(stored[field.name]) for field in fields(cls)[1:]}
             own |= dict(resize=ResizeRule(**own["resize"]), trained=TrainedScale.of(own["trained"]))
         except (KeyError, TypeError) as error:

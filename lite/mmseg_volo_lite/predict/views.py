@@ -23,9 +23,8 @@ def _resized_rows(picture: Picture, size: Size, spec: Spec, by_rule: bool) -> Re
     if picture.pixels is None or (math.prod(size) > _MOST_PIXELS_RESIZED_AT_ONCE and not by_rule):
         return ResizedRows(picture.rows, picture.size, size)
     is_stock_resize = by_rule and spec.resize.kind != "shrink"
-    return Picture(
-        (interpolated if is_stock_resize else smoothly_resized)(picture.pixels, size)
-    ).rows
+    resize = interpolated if is_stock_resize else smoothly_resized
+    return Picture(resize(picture.pixels, size)).rows
 
 
 def _mirrored(read: ReadRows, top: int, bottom: int) -> np.ndarray:
@@ -58,7 +57,7 @@ def answer(
     spec, arithmetic, fields = backend.spec, backend.arithmetic, []
     for size in scaling.sizes:
         read = _resized_rows(picture, size, spec, scaling.by_rule)
-        for mirrored in (False, True)[: 1 + mirror]:
+        for mirrored in [False, True] if mirror else [False]:
             rows, columns = _axes(spec, size, picture.size, scaling.in_windows, mirrored)
             own_read = partial(_mirrored, read) if mirrored else read
             strips = score_strips(own_read, backend.run, rows, columns, arithmetic)

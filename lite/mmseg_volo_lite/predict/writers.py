@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import write_png
 from mmseg_volo_lite.images.pictures import Picture
 from mmseg_volo_lite.images.reading import viewable
@@ -24,6 +26,8 @@ Write = Callable[[int, np.ndarray], None]  # takes `top` and the rows from there
 
 
 class Strip(NamedTuple):
+    """Some rows of the maps that are written."""
+
     mask: np.ndarray  # (rows, W) uint8
     confidence: np.ndarray | None  # likewise
 
@@ -52,7 +56,7 @@ def in_strips(bands: Iterable[Band]) -> Iterator[Strip]:
         if (rows := sum(len(strip.mask) for strip in waiting)) >= TILE:
             joined, end = _joined(waiting), rows - rows % TILE
             yield _cut(joined, slice(end))
-            waiting = [_cut(joined, slice(end, None))] * (end < rows)
+            waiting = [_cut(joined, slice(end, None))] if end < rows else []
     if waiting:
         yield _joined(waiting)
 
@@ -82,8 +86,24 @@ class Outputs:
         return self.out / folder / f"{self.name}{suffix}"
 
     def check_replaceable(self, suffix: str) -> None:
-        for folder in ("masks", "confidence")[: 1 + self.with_confidence]:
-            check_replaceable(self.path(folder, suffix), self.source)
+        """Raise unless the mask's file, and the confidence's, are absent or from this source."""
+        check_replaceable(self.path("masks", suffix), self.source)
+        if self.with_confidence:
+            check_replaceable(self.path("confidence", suffix), self.source)
+
+    def of_frame(self, number: int) -> "Outputs":
+        """For one frame of a video."""
+        return replace(self, name=f"{self.name}/{number:06}")
+
+    def remove_frames_from(self, first: int) -> None:
+        """Remove the frames of an earlier prediction for this video, which has since been cut."""
+        for folder in "masks", "confidence":
+            for number in count(first):
+                if not (path := self.of_frame(number).path(folder, ".png")).is_file():
+                    break
+                with suppress(UserError):  # then it is not this video's
+                    check_replaceable(path, self.source)
+                    path.unlink()
 
     def _writers(self, picture: Picture, note: str) -> list[AbstractContextManager[Write]]:
         """For the mask, and for the confidence if it is wanted."""
@@ -100,14 +120,14 @@ class Outputs:
                 _collecting(size, lambda whole: scheme.write_mask(mask, whole, note=note)),
                 _collecting(size, lambda whole: write_png(confidence, whole, note=note)),
             ]
-        return both[: 1 + self.with_confidence]
+        return both if self.with_confidence else both[:1]
 
     def write_maps(
         self, picture: Picture, strips: Iterable[Strip], note: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """Write the mask and the confidence. Returns the RGB image and the mask for an overlay."""
         is_large = math.prod(picture.size) > LARGEST_PHOTO
-        step = -(-max(picture.size) // _OVERLAY_SIDE) if is_large else 1
+        step = math.ceil(max(picture.size) / _OVERLAY_SIDE) if is_large else 1
         photos, masks, top = [], [], 0
         with ExitStack() as stack:
             writers = [stack.enter_context(writer) for writer in self._writers(picture, note)]
@@ -118,13 +138,15 @@ class Outputs:
                     confidence = None if confidence is None else confidence * ~gaps
                 for write, rows in zip(writers, (mask, confidence)):
                     write(top, np.asarray(rows))
-                shown = slice(-top % step, None, step), slice(None, None, step)
+                first_shown = -top % step  # the overlay has every `step`th row of the whole
+                shown = slice(first_shown, None, step), slice(None, None, step)
                 photos.append(viewable(pixels[shown], self.scheme.image_format))
                 masks.append(mask[shown].copy())
                 top += len(mask)
         return np.vstack(photos), np.vstack(masks)
 
     def write(self, picture: Picture, strips: Iterable[Strip]) -> None:
+        """All the files of one image."""
         note = prediction_note(self.source)
         photo, mask = self.write_maps(picture, strips, note)
         write_overlay(self.path("overlays", ".jpg"), photo, mask, self.scheme, note)

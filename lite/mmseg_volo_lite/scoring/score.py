@@ -36,6 +36,9 @@ class _Tally:
 
 
 def _pairs(predictions: Path, labels: Path) -> list[tuple[Path, Path]]:
+    """Each label file with its prediction."""
+    if predictions.is_file() and labels.is_file():
+        return [(labels, predictions)]
     if (predictions / "masks").is_dir() and (predictions / "overlays").is_dir():
         predictions /= "masks"  # as `predict` leaves them
     files = label_files(labels), images_in(predictions), (labels, predictions)
@@ -139,7 +142,7 @@ def score(
     form: str | None = None,
     root: Path | None = None,
 ) -> Confusion:
-    """Compare two folders of masks. Spare predictions are passed over.
+    """Compare two masks, or two folders of them. Spare predictions are passed over.
 
     Args:
         predictions: masks in the data set's own numbering.

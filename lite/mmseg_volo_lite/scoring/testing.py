@@ -1,5 +1,6 @@
 """`test` for an exported file."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mmseg_volo_lite.errors import UserError, listing
@@ -14,10 +15,11 @@ from mmseg_volo_lite.scoring.report import write_report
 from mmseg_volo_lite.work_dir import METRICS, REPORT, folder_for_test_results
 
 
-def score_on_folder(
-    predictor: Predictor, root: Path, title: str, work_dir: Path, out: Path | None
-) -> str:
+def score_on_folder(model: Path, tta: bool, root: Path, work_dir: Path, out: Path | None) -> str:
     """Score the validation images of a prepared data set, and return the table of results."""
+    predictor, title = Predictor(model, tta=tta), model.name
+    # As in validation, the resize rule alone applies, whatever an image's size or resolution.
+    predictor.spec = replace(predictor.spec, trained=None)
     scheme, folder = stored_scheme(root), folder_for_test_results(work_dir)
     scheme.check_fits(predictor.spec.scheme, title)
     pairing = pair_folders(root / "images/val", root / "labels/val")
