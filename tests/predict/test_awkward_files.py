@@ -83,16 +83,23 @@ def test_a_map_that_would_shrink_to_nothing_is_refused(predict, tmp_path):
 
 
 @pytest.mark.parametrize("most_values", [0, 2**26])
-def test_no_data_may_be_declared_beside_the_file(most_values, predict, tmp_path, monkeypatch):
+def test_no_data_gives_one_mask_however_it_is_marked(most_values, predict, tmp_path, monkeypatch):
     monkeypatch.setattr(predictor, "_MOST_VALUES_IN_MEMORY", most_values)
     image = TILE.copy()
     image[:30] = 0
-    inputs = save(tmp_path / "a.tif", image, nodata=0), save(tmp_path / "b.tif", image)
+    save(tmp_path / "a.tif", image, nodata=0)
+    save(tmp_path / "b.tif", image)
     band = '<PAMRasterBand band="{}"><NoDataValue>0</NoDataValue></PAMRasterBand>'
     bands = "".join(map(band.format, "123"))
     (tmp_path / "b.tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
-    assert predict.write(inputs, tmp_path) == (2, [])
-    assert np.array_equal(read(tmp_path / "masks/a.tif"), read(tmp_path / "masks/b.tif"))
+    shown = image.any(2) * np.uint8(255)
+    with rasterio.open(save(tmp_path / "c.tif", TILE), "r+") as raster:
+        raster.write_mask(shown)
+    save(tmp_path / "d.tif", np.dstack([TILE, shown]), photometric="rgb", alpha="yes")
+    assert predict.write(tmp_path, tmp_path) == (4, [])
+    for name in "bcd":
+        assert np.array_equal(read(tmp_path / f"masks/{name}.tif"), read(tmp_path / "masks/a.tif"))
+        assert np.array_equal(predict(tmp_path / f"{name}.tif"), predict(tmp_path / "a.tif"))
 
 
 def test_a_damaged_scene_is_blamed_and_not_its_mask(predict, tmp_path, monkeypatch):

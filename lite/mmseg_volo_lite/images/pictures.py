@@ -26,7 +26,6 @@ class Picture:
     """
 
     place: Place | None = None
-    masked_raster: Any = None  # a rasterio data set that marks gaps in an alpha or mask band
 
     def __init__(self, pixels: np.ndarray, gaps: np.ndarray | None = None) -> None:
         self.pixels: np.ndarray | None = pixels
@@ -44,19 +43,28 @@ class Picture:
     def rows_and_gaps(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray]:
         """These rows, and (bottom - top, W) flags for the pixels with no data in any band."""
         pixels, gaps = self._read(top, bottom)
-        empty: Any = np.zeros(pixels.shape[:2], bool) if gaps is None else gaps.all(2)
-        if self.masked_raster:
-            window = (top, bottom), (0, self.size[1])
-            with using_gdal(Path(self.masked_raster.name), "read"):
-                empty |= self.masked_raster.read_masks(1, window=window) == 0
-        return pixels, empty
+        if gaps is None:
+            return pixels, np.zeros(pixels.shape[:2], bool)
+        return pixels, np.asarray(gaps.all(2))
+
+
+def _hidden(raster: Any, wanted: ImageFormat, window: Any = None) -> np.ndarray | None:
+    """(rows, W), true where an alpha band or a mask says that a map has no data."""
+    flags = {flag.name for flag in raster.mask_flag_enums[0]}
+    is_data = "alpha" in flags and raster.count == wanted.bands  # near-infrared is often so named
+    if "per_dataset" not in flags or is_data:
+        return None
+    return raster.read_masks(1, window=window) == 0
 
 
 class _Scene(Picture):
     """A picture that stays on disk."""
 
-    def __init__(self, path: Path, raster: Any, header: Decoded, wanted: ImageFormat) -> None:
-        self.pixels, self.size = None, raster.shape
+    def __init__(
+        self, path: Path, raster: Any, header: Decoded, wanted: ImageFormat, place: Place | None
+    ) -> None:
+        self.pixels, self.size, self.place = None, raster.shape, place
+        self._wanted = replace(wanted, peaks=None)
         self._path, self._raster, self._header = path, raster, header
         height, width, bands = raster.height, raster.width, raster.count
         if (
@@ -70,25 +78,21 @@ class _Scene(Picture):
             )
         # The range of values is judged once, for the whole scene: a strip may be all cloud.
         tops = range(height // 32, height, max(height // 16, 1))
-        sample = np.concatenate([self._stored(top, top + 1) for top in tops])
-        conform(replace(header, pixels=sample), wanted, path)
-        self._wanted = replace(wanted, peaks=None)
+        rows, flags = zip(*(self._stored(top, top + 1) for top in tops))
+        hidden = None if flags[0] is None else np.concatenate(flags)
+        conform(replace(header, pixels=np.concatenate(rows)), wanted, path, hidden)
 
-    def _stored(self, top: int, bottom: int) -> np.ndarray:
+    def _stored(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """(rows, W, bands) as the file holds them, and `_hidden` for them."""
+        window = (top, bottom), (0, self.size[1])
         with using_gdal(self._path, "read"):  # or the mask that is being written gets the blame
-            planes = self._raster.read(window=((top, bottom), (0, self.size[1])))
-        return np.moveaxis(planes, 0, 2)
+            planes = self._raster.read(window=window)
+            hidden = _hidden(self._raster, self._wanted, window) if self.place else None
+        return np.moveaxis(planes, 0, 2), hidden
 
     def _read(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
-        strip = replace(self._header, pixels=self._stored(top, bottom))
-        return conform(strip, self._wanted, self._path)
-
-
-def _marks_gaps_apart(raster: Any, wanted: ImageFormat) -> bool:
-    """Whether an alpha band or a mask says where the raster has no data."""
-    flags = {flag.name for flag in raster.mask_flag_enums[0]}
-    is_data = "alpha" in flags and raster.count == wanted.bands  # near-infrared is often so named
-    return "per_dataset" in flags and not is_data
+        pixels, hidden = self._stored(top, bottom)
+        return conform(replace(self._header, pixels=pixels), self._wanted, self._path, hidden)
 
 
 @contextmanager
@@ -103,16 +107,17 @@ def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterato
         decoded = header or decode(path)
         if raster and raster.nodata is not None and raster.driver in ("GTiff", "JP2OpenJPEG"):
             decoded = replace(decoded, no_data=raster.nodata)  # it may be from an .aux.xml file
+        place = place_of(raster)
         if header:
-            picture: Picture = _Scene(path, raster, decoded, wanted)
-        else:
-            picture = Picture(*conform(decoded, wanted, path))
-        picture.place = place_of(raster)
-        if picture.place and (decoded.orientation != 1 or picture.size != raster.shape):
+            yield _Scene(path, raster, decoded, wanted, place)
+            return
+        if place and (decoded.orientation != 1 or decoded.pixels.shape[:2] != raster.shape):
             raise UserError(
                 f"{path} is georeferenced, but a tag turns it or its bands lie on another axis, so "
                 "its mask would be misplaced. Save it again with GDAL."
             )
-        if picture.place and _marks_gaps_apart(raster, wanted):
-            picture.masked_raster = raster
+        hidden = _hidden(raster, wanted) if place else None
+        picture = Picture(*conform(decoded, wanted, path, hidden))
+        picture.place = place
+        del decoded  # the stored pixels are not held beside their conformed copy
         yield picture

@@ -123,9 +123,13 @@ def _as_viewed(decoded: Decoded, wanted: ImageFormat) -> Decoded:
 
 
 def conform(
-    decoded: Decoded, wanted: ImageFormat, name: object
+    decoded: Decoded, wanted: ImageFormat, name: object, hidden: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """(H, W, bands) uint8 or float32, in the file's band order with gaps filled; and `gaps_in`."""
+    """(H, W, bands) uint8 or float32, in the file's band order with gaps filled; and `gaps_in`.
+
+    Args:
+        hidden: (H, W), true for further gaps, which an alpha band or a mask marks.
+    """
     decoded = _as_viewed(decoded, wanted)
     # TIFF writers call any fourth band alpha, near-infrared included.
     pixels = colour_bands(decoded, keep_alpha=decoded.pixels.shape[2] == wanted.bands)
@@ -138,6 +142,8 @@ def conform(
             "train on images like it: `mmseg-volo prepare` works out their scaling."
         )
     gaps = gaps_in(pixels, decoded)
+    if hidden is not None:
+        gaps = hidden[..., None] if gaps is None else gaps | hidden[..., None]
     if gaps is not None and wanted.dtype == "uint8":
         pixels = np.where(gaps, np.rint(wanted.mean).astype(np.uint8), pixels)
     elif gaps is not None:
