@@ -1,6 +1,7 @@
 """`train` and `test`."""
 
 import os
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,17 @@ def _leave_process_group() -> None:
         distributed.destroy_process_group()
 
 
+def _worth_saying(adjustments: list[dict]) -> list[dict]:
+    """Those that may surprise. One that is alike for training, validation and test comes once."""
+    distinct: dict[tuple[str, ...], dict] = {}
+    for adjustment in adjustments:
+        if adjustment["by"] not in _EXPECTED:
+            setting = re.sub("^(train|val|test)_", "", adjustment["key"])
+            change = (setting, repr(adjustment.get("was")), repr(adjustment.get("now")))
+            distinct.setdefault(change, adjustment)
+    return list(distinct.values())
+
+
 def train(args: Namespace) -> None:
     """Run the config with the flags applied, after saying which settings were adjusted."""
     options = parse_options(args.cfg_options)
@@ -61,11 +73,8 @@ def train(args: Namespace) -> None:
     if args.resume:
         cfg.resume = OWN_RUN
     runner = _build_runner(cfg, args)
-    for adjustment in cfg.adjustments:
-        # The validation and test sets mostly change as the training set does, so once is enough.
-        is_repeat = adjustment["key"].startswith(("val_", "test_"))
-        if adjustment["by"] not in _EXPECTED and not is_repeat:
-            say(describe(adjustment))
+    for adjustment in _worth_saying(cfg.adjustments):
+        say(describe(adjustment))
     runner.train()
     _leave_process_group()
 

@@ -57,6 +57,9 @@ def build_dataset(cfg: Mapping, ignored: Collection[int] = (), ignore_index: int
             use_our_steps(part.pipeline, Scheme.from_meta(meta), part.label_map)
         for reader in label_readers(part):
             reader.ignore({*ignored, part.ignore_index}, ignore_index)
+    if hasattr(dataset, "dataset") and (readers := label_readers(next(parts_of(dataset)))):
+        # A wrapper such as `MultiImageMixDataset` has a pipeline of its own.
+        use_our_steps(vars(dataset).get("pipeline"), readers[0].scheme)
     return dataset
 
 

@@ -13,7 +13,8 @@ from mmseg.datasets.transforms import LoadAnnotations, PackSegInputs, PhotoMetri
 from mmseg.registry import TRANSFORMS
 
 from mmseg_volo_lite.errors import UserError
-from mmseg_volo_lite.images.reading import ImageFormat, read_image
+from mmseg_volo_lite.images.pictures import read_image
+from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.labels.pairing import check_same_size
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 

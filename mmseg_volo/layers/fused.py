@@ -36,9 +36,8 @@ def running_affine(norm: Any) -> tuple[Tensor, Tensor]:
 
 def can_fold(norm: nn.modules.batchnorm._BatchNorm) -> bool:
     """Whether `running_affine` may go into the weights before it."""
-    return (
-        norm.affine and norm.track_running_stats and not (norm.training or torch.is_grad_enabled())
-    )
+    is_fixed = not norm.training and not torch.is_grad_enabled()
+    return is_fixed and norm.affine and norm.track_running_stats
 
 
 def spans_ranks(norm: nn.Module) -> bool:

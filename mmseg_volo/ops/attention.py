@@ -55,9 +55,8 @@ class _Chunks:
         assert self.bias
         band = slice(rows.start // self.width, rows.stop // self.width)
         index, weight = self.bias.index[band].flatten(0, 1), self.bias.weight[band].flatten(0, 1)
-        return weight.new_zeros(len(index), self.bias.strips.shape[1]).scatter_add_(
-            1, index, weight
-        )
+        mixer = weight.new_zeros(len(index), self.bias.strips.shape[1])
+        return mixer.scatter_add_(1, index, weight)
 
     def bias_of(self, heads: slice, rows: slice) -> Tensor | None:
         if not self.bias:
@@ -66,9 +65,8 @@ class _Chunks:
         index = self.bias.index[rows.start // self.width : rows.stop // self.width]
         count, entries, width, key_columns = strips.shape
         if index.shape[2] == 1:
-            places = (
-                index.mT * width + torch.arange(width, device=index.device)[:, None]
-            ).flatten()
+            columns = torch.arange(width, device=index.device)[:, None]
+            places = (index.mT * width + columns).flatten()
             gathered = [part.flatten(0, 1).index_select(0, places) for part in strips]
             bias = torch.stack(gathered) if count > 1 else gathered[0]
         else:
@@ -78,10 +76,8 @@ class _Chunks:
 
     def strips_grad(self, logits_grad: Tensor, rows: slice) -> Tensor:
         assert self.bias
-        count, (key_rows, key_columns) = (
-            len(logits_grad),
-            (self.bias.index.shape[1], self.bias.strips.shape[3]),
-        )
+        count = len(logits_grad)
+        key_rows, key_columns = self.bias.index.shape[1], self.bias.strips.shape[3]
         by_row = logits_grad.view(count, -1, self.width, key_rows, key_columns).transpose(2, 3)
         mixer = self.row_mixer(rows).t().contiguous().expand(count, -1, -1)
         mixed = product(mixer, by_row.reshape(count, -1, self.width * key_columns))

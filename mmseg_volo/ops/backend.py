@@ -30,6 +30,7 @@ def tracing() -> bool:
 
 
 def chosen_backend() -> str:
+    """The value of `MMSEG_VOLO_BACKEND`."""
     choice = os.environ.get("MMSEG_VOLO_BACKEND") or "auto"
     if choice not in ("auto", "torch", "triton", "plain"):
         raise UserError(f"MMSEG_VOLO_BACKEND={choice} must be auto, torch, triton or plain.")
@@ -111,6 +112,7 @@ def chunk_elements(x: Tensor, on_cpu: int) -> int:
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operator on these tensors."""
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
@@ -121,4 +123,5 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def at_least_float32(x: Tensor) -> Tensor:
+    """`x` itself, unless it is of a half type."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

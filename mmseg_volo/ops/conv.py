@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import eager_on_cpu, exporting, needs_grad
-from mmseg_volo.ops.cpu.memory import PIECE, empty, is_large
+from mmseg_volo.ops.cpu.memory import PIECE
 from mmseg_volo.ops.cpu.winograd import winograd_conv
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.recompute import cheap
@@ -100,20 +99,6 @@ def _conv3x3_of_resized(
     return _row_taps(heights, size[0], align_corners)(torch.cat(widened, 1), 1)
 
 
-class _SplitInputs(torch.autograd.Function):
-    """`weight.split(widths, 1)`, whose backward joins a large gradient in a reused buffer."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
-        ctx.shape = weight.shape
-        return weight.split(widths, 1)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return torch.cat(grads, 1, out=empty(grads[0], *ctx.shape)), None
-
-
 def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bool) -> Tensor:
     """Resize all maps to the first one's size, concatenate them and apply a 3x3 convolution.
 
@@ -121,9 +106,7 @@ def conv3x3_of_pyramid(maps: Sequence[Tensor], weight: Tensor, align_corners: bo
     """
     if len(maps) == 1:
         return conv3x3(maps[0], weight)
-    widths = [x.shape[3] for x in maps]
-    large = is_large(weight, weight.numel())
-    first, *rest = _SplitInputs.apply(weight, widths) if large else weight.split(widths, 1)
+    first, *rest = weight.split([x.shape[3] for x in maps], 1)
     total = conv3x3(maps[0], first)
     # A few output channels at a time, so that their nine taps stay in cache.
     run = len(weight)

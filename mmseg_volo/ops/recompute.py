@@ -116,4 +116,5 @@ def remake_as(made: Tensor, fn: Callable[..., Tensor], *inputs: Tensor) -> Tenso
 
 
 def cheap(fn: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`fn(*inputs)`, which backward makes again if `keep_less` is in force."""
     return remake_as(fn(*inputs), fn, *inputs)

@@ -27,6 +27,7 @@ def tap_tables(matrix: sparse.csr_array, at_least: int = 1) -> tuple[np.ndarray,
 def taps_of(
     matrix: sparse.csr_array, device: torch.device, at_least: int = 1
 ) -> tuple[Tensor, Tensor]:
+    """`tap_tables` as int32 and float32 tensors, for the GPU kernels."""
     index, weight = tap_tables(matrix, at_least)
     return constant(index, device, torch.int32), constant(weight, device, torch.float32)
 
@@ -119,6 +120,7 @@ class _ApplyMap(torch.autograd.Function):
 
 @lru_cache(maxsize=32)
 def bilinear_map(size_in: int, size_out: int, align_corners: bool) -> AxisMap:
+    """Bilinear resizing of one axis."""
     return AxisMap(bilinear_matrix(size_in, size_out, align_corners))
 
 

@@ -3,8 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
+from mmengine.registry import init_default_scope
 from PIL import Image
 
+from mmseg_volo.data.building import build_dataset
+from mmseg_volo.recipes.loading import load_config
+from mmseg_volo_lite.errors import UserError
 from tests.running import metrics, refusal, run
 
 
@@ -147,3 +151,15 @@ def test_cityscapes_as_downloaded_agrees_with_the_official_scripts(tmp_path, cap
         == 0
     )
     assert len(list(tmp_path.glob("test/ulm_*.png"))) == len(list(tmp_path.glob("show/*.jpg"))) == 2
+
+
+def test_a_wrappers_own_pipeline_is_checked_too(root):
+    description = json.loads((root / "dataset.json").read_text())
+    description["image_format"] = dict(bands=1, dtype="uint16", mean=[900], std=[200])
+    (root / "dataset.json").write_text(json.dumps(description))
+    inner = load_config("demo", data_root=root).train_dataloader.dataset
+    inner.pipeline = inner.pipeline[:2]
+    steps = [dict(type="PhotoMetricDistortion")]
+    init_default_scope("mmseg")
+    with pytest.raises(UserError, match="is for 8-bit colour"):
+        build_dataset(dict(type="MultiImageMixDataset", dataset=inner, pipeline=steps))

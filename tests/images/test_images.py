@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 
 from mmseg_volo import UserError
 from mmseg_volo_lite.images.decoding import decode
-from mmseg_volo_lite.images.reading import ImageFormat, read_image
+from mmseg_volo_lite.images.pictures import read_image
+from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.parallel import each
 from mmseg_volo_lite.prepare.image_survey import ImageSurvey, facts_of
 

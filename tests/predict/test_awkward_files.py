@@ -17,6 +17,8 @@ from rasterio.control import GroundControlPoint
 from rasterio.transform import from_origin
 
 from mmseg_volo_lite import Predictor, UserError, files, provenance
+from mmseg_volo_lite.images.pictures import read_image
+from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.images.video import Video
 from mmseg_volo_lite.predict import predictor
 from mmseg_volo_lite.prepare.shapes import draw_scene
@@ -100,6 +102,8 @@ def test_no_data_gives_one_mask_however_it_is_marked(most_values, predict, tmp_p
     for name in "bcd":
         assert np.array_equal(read(tmp_path / f"masks/{name}.tif"), read(tmp_path / "masks/a.tif"))
         assert np.array_equal(predict(tmp_path / f"{name}.tif"), predict(tmp_path / "a.tif"))
+        in_training = [read_image(tmp_path / f"{x}.tif", ImageFormat()) for x in (name, "a")]
+        assert np.array_equal(*in_training)
 
 
 def test_a_damaged_scene_is_blamed_and_not_its_mask(predict, tmp_path, monkeypatch):

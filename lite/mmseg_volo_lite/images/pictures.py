@@ -1,4 +1,4 @@
-"""An image to predict on: in memory, or, for a large TIFF, read in strips."""
+"""An image file as a model takes it: in memory, or, for a large TIFF, read in strips."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.images.decoding import MAX_BANDS, MAX_PIXELS, Decoded, decode, tiff_header
 from mmseg_volo_lite.images.places import Place, opened_raster, place_of, using_gdal
-from mmseg_volo_lite.images.reading import ImageFormat, conform
+from mmseg_volo_lite.images.reading import ImageFormat, conform, conform_array
 
 MAX_SIDE = 2**18  # of a scene
 _MOST_VALUES_IN_A_ROW = 2**21
@@ -55,6 +56,17 @@ def _hidden(raster: Any, wanted: ImageFormat, window: Any = None) -> np.ndarray 
     if "per_dataset" not in flags or is_data:
         return None
     return raster.read_masks(1, window=window) == 0
+
+
+def _with_no_data(decoded: Decoded, raster: Any) -> Decoded:
+    """GDAL also finds a no-data value that is declared in an .aux.xml file."""
+    if raster and raster.nodata is not None and raster.driver in ("GTiff", "JP2OpenJPEG"):
+        return replace(decoded, no_data=raster.nodata)
+    return decoded
+
+
+def _lies_as_stored(decoded: Decoded, raster: Any) -> bool:
+    return decoded.orientation == 1 and decoded.pixels.shape[:2] == raster.shape
 
 
 class _Scene(Picture):
@@ -104,14 +116,12 @@ def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterato
             pixels = raster.height * raster.width
             if pixels * raster.count > most_values or pixels > MAX_PIXELS:
                 header = tiff_header(path)
-        decoded = header or decode(path)
-        if raster and raster.nodata is not None and raster.driver in ("GTiff", "JP2OpenJPEG"):
-            decoded = replace(decoded, no_data=raster.nodata)  # it may be from an .aux.xml file
+        decoded = _with_no_data(header or decode(path), raster)
         place = place_of(raster)
         if header:
             yield _Scene(path, raster, decoded, wanted, place)
             return
-        if place and (decoded.orientation != 1 or decoded.pixels.shape[:2] != raster.shape):
+        if place and not _lies_as_stored(decoded, raster):
             raise UserError(
                 f"{path} is georeferenced, but a tag turns it or its bands lie on another axis, so "
                 "its mask would be misplaced. Save it again with GDAL."
@@ -121,3 +131,17 @@ def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterato
         picture.place = place
         del decoded  # the stored pixels are not held beside their conformed copy
         yield picture
+
+
+def read_image(source: Path | np.ndarray, wanted: ImageFormat) -> np.ndarray:
+    """A `Picture`'s pixels, with three bands reversed (BGR), as stock pipelines expect."""
+    if isinstance(source, np.ndarray):
+        pixels, _ = conform_array(source, wanted)
+    else:
+        with opened_raster(source) as raster:
+            decoded = _with_no_data(decode(source), raster)
+            hidden = _hidden(raster, wanted) if raster else None
+            if hidden is not None and not (place_of(raster) and _lies_as_stored(decoded, raster)):
+                hidden = None  # a photo's transparency marks no gaps
+        pixels, _ = conform(decoded, wanted, source, hidden)
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if wanted.bands == 3 else pixels

@@ -1,15 +1,13 @@
-"""The one way in which training, `test` and `predict` read an image."""
+"""From stored pixels to the values that a model takes, in training and prediction alike."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
-import cv2
 import numpy as np
 
 from mmseg_volo_lite.errors import UserError
-from mmseg_volo_lite.images.decoding import Decoded, check_size, decode, upright
+from mmseg_volo_lite.images.decoding import Decoded, check_size, upright
 
 GAP = 1e30  # float rasters mark missing data with NaN, or with values beyond this
 _BRIGHTER, _FAINTER = 4, 100  # beyond these factors, an image is on another scale than the data set
@@ -161,15 +159,6 @@ def conform_array(array: np.ndarray, wanted: ImageFormat) -> tuple[np.ndarray, n
     pixels = np.atleast_3d(array)
     check_size(name, *pixels.shape)
     return conform(Decoded(pixels, alpha=pixels.shape[2] in (2, 4)), wanted, name)
-
-
-def read_image(source: Path | np.ndarray, wanted: ImageFormat) -> np.ndarray:
-    """The pixels of `conform`, with three bands reversed (BGR), as stock pipelines expect."""
-    if isinstance(source, np.ndarray):
-        pixels, _ = conform_array(source, wanted)
-    else:
-        pixels, _ = conform(decode(source), wanted, source)
-    return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if wanted.bands == 3 else pixels
 
 
 def viewable(pixels: np.ndarray, image_format: ImageFormat) -> np.ndarray:

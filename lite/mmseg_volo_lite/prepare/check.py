@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mmseg_volo_lite.errors import UserError
-from mmseg_volo_lite.images.reading import read_image
+from mmseg_volo_lite.images.pictures import read_image
 from mmseg_volo_lite.labels.pairing import check_same_size, no_image, no_mask, pair_folders
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
 from mmseg_volo_lite.parallel import each
