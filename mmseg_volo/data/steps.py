@@ -91,7 +91,7 @@ def reads_labels(step: Mapping[str, Any]) -> bool:
 
 def _step_lists(step: Any) -> Iterator[list]:
     """A pipeline's list of steps, and those inside steps such as `TestTimeAug`."""
-    steps = getattr(step, "transforms", None)
+    steps = step if isinstance(step, list) else getattr(step, "transforms", None)
     inner = [*getattr(step, "subroutines", [])]
     if isinstance(steps, list):
         yield steps
