@@ -82,6 +82,12 @@ def assert_same_scores(network, window, sizes):
         assert got.shape == want.shape and distance(got, want) < 1e-4, size
 
 
+def with_hole(path):
+    content = path.read_bytes()
+    largest = max((weight.raw_data for weight in onnx.load(path).graph.initializer), key=len)
+    return content.replace(largest, bytes(4096) + largest[4096:])
+
+
 def logits_of(path, image):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return torch.from_numpy(session.run(None, {"image": image.float().contiguous().numpy()})[0])
@@ -136,8 +142,11 @@ def test_a_network_that_is_bound_to_one_size_refuses_others(tmp_path):
     path, window = exported(tmp_path, "demo", stock_head("SizeBoundHead", in_channels=192))
     network = OnnxNetwork(path)
     assert_same_scores(network, window, [SIZE])
-    with pytest.raises(UserError, match=r"cannot be exported for any size.*--size 64 48"):
+    with pytest.raises(UserError, match=r"90x70.*for any size.*48x64.*--size 64 48"):
         network.scores(pixels((64, 48)).numpy())
+    (tmp_path / "damaged.onnx").write_bytes(with_hole(path))
+    with pytest.raises(UserError, match="is damaged"):
+        OnnxNetwork(tmp_path / "damaged.onnx")
 
 
 def test_one_channel_of_five_bands_with_gaps(tmp_path, monkeypatch):
@@ -224,7 +233,8 @@ def without(path, key):
         (lambda path: b"", "no ONNX model"),
         (lambda path: b"<html>Not found</html>", "no ONNX model"),
         (lambda path: path.read_bytes()[:100_000], "cut short"),
-        (lambda path: path.read_bytes().replace(b"Softmax", b"Softmix"), "Cannot load"),
+        (with_hole, "is damaged.*delete the entry `checksum`"),
+        (lambda path: without(path, "checksum").replace(b"Softmax", b"Softmix"), "Cannot load"),
         (lambda path: without(path, "label_values"), "not written by"),
         (lambda path: without(path, "spec"), "export` again"),
     ],
@@ -234,6 +244,13 @@ def test_a_bad_file_is_named(demo, tmp_path, content, message):
     with pytest.raises(UserError, match=message) as refusal:
         OnnxNetwork(tmp_path / "bad.onnx")
     assert "bad.onnx" in str(refusal.value)
+
+
+def test_weights_changed_on_purpose_run_without_the_checksum(demo, tmp_path):
+    edited = tmp_path / "edited.onnx"
+    edited.write_bytes(with_hole(demo[0]))
+    edited.write_bytes(without(edited, "checksum"))
+    assert OnnxNetwork(edited).scores(pixels(SIZE).numpy()).shape[-1] == 4
 
 
 def test_a_missing_file_or_device_is_named(demo, tmp_path):

@@ -17,7 +17,7 @@ from mmseg_volo.deploy.window import WindowModel
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import replacing
 from mmseg_volo_lite.labels.scheme import Scheme
-from mmseg_volo_lite.predict.onnx_file import OnnxFile, checksum
+from mmseg_volo_lite.predict.onnx_file import OnnxFile, fingerprint
 from mmseg_volo_lite.predict.onnx_network import open_session
 
 MAX_PIXELS = 2048 * 1024
@@ -88,10 +88,7 @@ def _any_size_model(window: WindowModel, scheme: Scheme, size: tuple[int, ...]) 
         agrees = all(_distance(session, window, probe) < _TOLERANCE for probe in probes)
     except Exception:  # a foreign network, the exporter and the runtime each refuse in their way
         return None
-    if not agrees:
-        return None
-    model.metadata_props.add(key="any_size", value=checksum(model.graph.SerializeToString()))
-    return model
+    return model if agrees else None
 
 
 @torch.no_grad()
@@ -107,9 +104,12 @@ def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tu
     window = WindowModel(trained.model("cpu")).eval().requires_grad_(False)
     probe = _noise(scheme, 2, size)
     model = _any_size_model(window, scheme, size)
-    if model is None:
+    any_size = model is not None
+    if not any_size:
         model = onnx_model(window, scheme, size, probe, any_size=False)
 
+    for key, value in fingerprint(model.graph.SerializeToString(), any_size).items():
+        model.metadata_props.add(key=key, value=value)
     model.metadata_props.add(key="spec", value=trained.spec_json())
     described = dict(classes=scheme.classes, palette=scheme.palette, label_values=scheme.values)
     for key, value in described.items():

@@ -71,9 +71,10 @@ def _float_tensor(name: str) -> bytes:
     return _field(1, name.encode()) + _field(_TYPE, _field(_TENSOR_TYPE, tensor_type))
 
 
-def checksum(graph: bytes | memoryview) -> str:
-    """What the metadata key `any_size` holds for a serialised graph."""
-    return f"{zlib.crc32(graph):08x}"
+def fingerprint(graph: bytes | memoryview, any_size: bool) -> dict[str, str]:
+    """The metadata by which a loader knows that a serialised graph is the exported one."""
+    crc = f"{zlib.crc32(graph):08x}"
+    return {"checksum": f"{len(graph)}:{crc}"} | ({"any_size": crc} if any_size else {})
 
 
 class OnnxFile:
@@ -86,6 +87,7 @@ class OnnxFile:
             raise ValueError("it is no ONNX model")
         entries = (field.content for field in self._fields if field.number == _METADATA)
         self.metadata = {str(_first(e, 1), "utf-8"): str(_first(e, 2), "utf-8") for e in entries}
+        self._found = fingerprint(self._graph, any_size=True)
 
     def input_shape(self) -> list[int]:
         """As declared, with 0 for a free axis."""
@@ -94,7 +96,12 @@ class OnnxFile:
 
     def takes_any_size(self) -> bool:
         """Whether export found so, and no tool has changed the graph since."""
-        return self.metadata.get("any_size") == checksum(self._graph)
+        return self.metadata.get("any_size") == self._found["any_size"]
+
+    def is_damaged(self) -> bool:
+        """Whether the graph has other bytes at the same length. A tool's rewriting changes both."""
+        exported = self.metadata.get("checksum", "")
+        return exported.startswith(f"{len(self._graph)}:") and exported != self._found["checksum"]
 
     def for_any_size(self) -> bytes:
         """The model without its input's declared size, and without the work for `logits`."""

@@ -1,5 +1,6 @@
 """Running an exported file in ONNX Runtime."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.parallel import cores
 from mmseg_volo_lite.predict.onnx_file import OnnxFile
+
+# Unless this is set before it starts, ONNX Runtime reports its use to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _SUFFIX = "ExecutionProvider"
 _CPU = "CPU" + _SUFFIX
@@ -88,6 +92,12 @@ class OnnxNetwork:
                 f"{self._path} is from an earlier version, and does not say how to resize and cut "
                 "images. Run `mmseg-volo export` again."
             )
+        if file.is_damaged():
+            raise UserError(
+                f"{self._path} is damaged: its content does not match its checksum. Copy or export "
+                "it again. If you changed its weights on purpose, delete the entry `checksum` from "
+                "its `metadata_props`."
+            )
         _, _, height, width = file.input_shape()
         self.size: tuple[int, int] = (height, width)
         self._takes_any_size = file.takes_any_size()
@@ -104,8 +114,8 @@ class OnnxNetwork:
         else:
             reason, fix = "its network cannot be exported for any size", "Predict with the run"
         raise UserError(
-            f"{self._path} takes only windows of {self.size[0]}x{self.size[1]}, as {reason}, but "
-            f"this one is {height}x{width}. {fix}, or export with --size {height} {width}."
+            f"{self._path} takes only windows of {self.size[1]}x{self.size[0]}, as {reason}, but "
+            f"this one is {width}x{height}. {fix}, or export with --size {height} {width}."
         )
 
     def scores(self, windows: np.ndarray) -> np.ndarray:
