@@ -38,6 +38,7 @@ SMALL_TRANSNEXT = {
     "model.decode_head.channels": 32,
 }
 NO_AUXILIARY = {"model.auxiliary_head": None}
+WIDE_ENOUGH_FOR_WINOGRAD = {"model.decode_head.channels": 256}
 ONE_CHANNEL = {
     "model.decode_head.out_channels": 1,
     "model.decode_head.threshold": 0.3,
@@ -105,7 +106,10 @@ def demo(tmp_path_factory):
         ("volo_segformer_ade20k", SMALL_VOLO | {"model.decode_head.align_corners": True}),
         (
             "transnext_upernet_ade20k",
-            SMALL_TRANSNEXT | NO_AUXILIARY | {"model.decode_head.align_corners": True},
+            SMALL_TRANSNEXT
+            | NO_AUXILIARY
+            | WIDE_ENOUGH_FOR_WINOGRAD
+            | {"model.decode_head.align_corners": True},
         ),
         ("transnext_segformer_ade20k", SMALL_TRANSNEXT | {"model.backbone.img_size": 100}),
         ("demo", {"model.backbone.is_extrapolation": True}),

@@ -92,6 +92,9 @@ class Value:
     def to_float(self) -> Value:
         return self.op("Cast", to=onnx.TensorProto.FLOAT)
 
+    def to_integer(self) -> Value:
+        return self.op("Cast", to=onnx.TensorProto.INT64)
+
     def length(self, axis: int) -> Value:
         return self.op("Shape", start=axis, end=axis + 1)
 
@@ -119,10 +122,12 @@ class Value:
         return self.op("Slice", [start], self.join(stop), [axis])
 
     def pad(self, axis: int, before: int, after: Value | int) -> Value:
-        """With zeros."""
+        """With zeros. Never right after `permute`: ONNX Runtime breaks that pair as it loads."""
         return self.op("Pad", self.join(before, after), None, [axis])
 
     def split(self, axis: int, *lengths: Value | int) -> list[Value]:
+        if len(lengths) == 1:
+            return [self]
         return self.graph.write("Split", self, self.join(*lengths), outputs=len(lengths), axis=axis)
 
     def arange(self) -> Value:

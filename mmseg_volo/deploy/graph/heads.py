@@ -1,4 +1,4 @@
-"""The fused heads as ONNX operators. Maps are (B, C, H, W)."""
+"""The fused heads as ONNX operators. Maps are (B, H, W, C) within them."""
 
 from typing import Any
 
@@ -6,9 +6,20 @@ from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 
 from mmseg_volo.deploy.graph.builder import Value, concatenate
-from mmseg_volo.deploy.graph.layers import convolve, folded, pooling_matrix, resize, size_of
+from mmseg_volo.deploy.graph.layers import (
+    Size,
+    folded,
+    linear,
+    pooling_matrix,
+    to_pixels,
+    to_planes,
+)
+from mmseg_volo.deploy.graph.resizing import mix_axes, resize_matrix, resize_pixels
+from mmseg_volo.deploy.graph.winograd import winograd_conv
 from mmseg_volo.heads.fused import ends_in_batch_norm_relu
 from mmseg_volo.layers.fused import can_fold
+
+_WINOGRAD_CHANNELS = 256  # with fewer, its transforms cost more than it saves
 
 
 def has_usual_layers(head: nn.Module) -> bool:
@@ -17,66 +28,90 @@ def has_usual_layers(head: nn.Module) -> bool:
     return all(ends_in_batch_norm_relu(module) and can_fold(module.norm) for module in modules)
 
 
-def _conv_module(module: Any, x: Value) -> Value:
-    return convolve(x, module.conv, module.norm).op("Relu")
+def _size(x: Value) -> Size:
+    return x.length(1), x.length(2)
 
 
-def _resize_and_shift(length: Value, new_length: Value, align_corners: bool) -> Value:
-    """(new_length, 3 * length): resize a kernel's three taps along one axis, shift and sum them."""
-    pixels = length.arange()
-    identity = pixels.reshape(1, 1, -1, 1).op("Equal", pixels).to_float()
-    matrix = resize(identity, (new_length, length), align_corners).reshape(-1, length).pad(0, 1, 1)
-    return concatenate([matrix.narrow(0, tap, new_length + tap) for tap in range(3)], 1)
+def _pointwise(module: Any, x: Value) -> Value:
+    """A 1x1 `ConvModule`."""
+    weight, bias = folded(module.conv, module.norm)
+    return linear(x, weight.flatten(1), bias).op("Relu")
 
 
-def _conv3x3_of_resized(x: Value, weight: Tensor, like: Value, align_corners: bool) -> Value:
-    """Resize `x` to the size of `like` and convolve it, mixing the channels while it is small."""
-    (height, width), (new_height, new_width) = size_of(x), size_of(like)
-    taps = x.op("Conv", weight.permute(0, 2, 3, 1).flatten(0, 2)[..., None, None])
-    taps = taps.reshape(0, 3 * len(weight), 3, height, width).permute(0, 1, 3, 2, 4)
-    taps = taps.reshape(0, len(weight), height * 3, width * 3)
-    wide = taps @ _resize_and_shift(width, new_width, align_corners).permute(1, 0)
-    return _resize_and_shift(height, new_height, align_corners) @ wide
+def _conv3x3(x: Value, weight: Tensor, bias: Any, is_large: bool) -> Value:
+    """Winograd's kernel takes four times the room in the file, so only large maps get one."""
+    if is_large and min(weight.shape[:2]) >= _WINOGRAD_CHANNELS:
+        return winograd_conv(x, weight) + bias
+    return to_pixels(to_planes(x).op("Conv", weight, bias, pads=(1, 1, 1, 1)))
 
 
-def _merge(module: Any, maps: list[Value], widths: list[int], align_corners: bool) -> Value:
+def _shifted_resizings(length: Value, new_length: Value, align_corners: bool) -> list[Value]:
+    """For each of a kernel's three taps along one axis, a (new_length, length) matrix."""
+    matrix = resize_matrix(length, new_length, align_corners).pad(0, 1, 1)
+    return [matrix.narrow(0, tap, new_length + tap) for tap in range(3)]
+
+
+def _conv3x3_of_resized(x: Value, weight: Tensor, size: Size, align_corners: bool) -> Value:
+    """Resize `x` to `size` and convolve it, mixing the channels while it is small."""
+    height, width = _size(x)
+    pixels = x.reshape(0, 1, -1, weight.shape[1])
+    taps = pixels @ weight.permute(2, 1, 3, 0).flatten(2)  # (B, row tap, pixels, column tap * C)
+    taps = taps.reshape(0, height * 3, width * 3, len(weight))
+    rows = concatenate(_shifted_resizings(height, size[0], align_corners), 1)
+    by_tap = [matrix.unsqueeze(2) for matrix in _shifted_resizings(width, size[1], align_corners)]
+    return mix_axes(taps, rows, concatenate(by_tap, 2).reshape(0, -1))
+
+
+def _merge(
+    module: Any, maps: list[Value], widths: list[int], align_corners: bool, is_large: bool
+) -> Value:
     """A 3x3 `ConvModule` on all maps, resized to the first one's size and concatenated."""
     weight, bias = folded(module.conv, module.norm)
     first, *rest = weight.split(widths, 1)
-    total = maps[0].op("Conv", first, bias, pads=(1, 1, 1, 1))
+    total = _conv3x3(maps[0], first, bias, is_large)
     for x, part in zip(maps[1:], rest):
-        total = total + _conv3x3_of_resized(x, part, maps[0], align_corners)
+        total = total + _conv3x3_of_resized(x, part, _size(maps[0]), align_corners)
     return total.op("Relu")
 
 
 def _average_pool(x: Value, cells: int) -> Value:
-    rows, columns = (pooling_matrix(side, x.graph.constant([cells])) for side in size_of(x))
-    return rows @ (x @ columns.permute(1, 0))
+    rows, columns = (pooling_matrix(side, x.graph.constant([cells])) for side in _size(x))
+    return mix_axes(x, rows, columns)
+
+
+def _classified(head: Any, x: Value) -> list[Value]:
+    return [to_planes(linear(x, head.conv_seg.weight.flatten(1), head.conv_seg.bias))]
 
 
 def uper_head(head: Any, inputs: list[Value]) -> list[Value]:
-    """`UPerHead.forward`."""
-    *finer, coarsest = (inputs[index] for index in head.in_index)
+    """`UPerHead.forward`, from and to (B, C, H, W) maps."""
+    *finer, coarsest = (to_pixels(inputs[index]) for index in head.in_index)
     pooled = [
-        _conv_module(conv, _average_pool(coarsest, pool.output_size))
+        _pointwise(conv, _average_pool(coarsest, pool.output_size))
         for pool, conv in head.psp_modules
     ]
     widths = [head.in_channels[-1]] + [head.channels] * len(pooled)
-    above = _merge(head.bottleneck, [coarsest, *pooled], widths, head.psp_modules.align_corners)
+    align_corners = head.psp_modules.align_corners
+    above = _merge(head.bottleneck, [coarsest, *pooled], widths, align_corners, is_large=False)
     levels = [above]
-    for x, lateral, conv in reversed([*zip(finer, head.lateral_convs, head.fpn_convs)]):
-        above = _conv_module(lateral, x) + resize(above, size_of(x), head.align_corners)
-        levels.insert(0, _conv_module(conv, above))
-    merged = _merge(head.fpn_bottleneck, levels, [head.channels] * len(levels), head.align_corners)
-    return [convolve(merged, head.conv_seg)]
+    for level, x in reversed(list(enumerate(finer))):
+        lateral, smoothing = head.lateral_convs[level], head.fpn_convs[level]
+        above = _pointwise(lateral, x) + resize_pixels(above, _size(x), head.align_corners)
+        weight, bias = folded(smoothing.conv, smoothing.norm)
+        levels.insert(0, _conv3x3(above, weight, bias, is_large=level < 2).op("Relu"))
+    widths = [head.channels] * len(levels)
+    merged = _merge(head.fpn_bottleneck, levels, widths, head.align_corners, is_large=True)
+    return _classified(head, merged)
 
 
 def segformer_head(head: Any, inputs: list[Value]) -> list[Value]:
     """`SegformerHead.forward`. Each map meets its slice of `fusion_conv` before it is upsampled."""
-    maps = [_conv_module(conv, inputs[index]) for index, conv in zip(head.in_index, head.convs)]
+    maps = [
+        _pointwise(conv, to_pixels(inputs[index])) for index, conv in zip(head.in_index, head.convs)
+    ]
     weight, bias = folded(head.fusion_conv.conv, head.fusion_conv.norm)
-    first, *rest = weight.chunk(len(maps), 1)
-    total = maps[0].op("Conv", first, bias)
+    first, *rest = weight.flatten(1).chunk(len(maps), 1)
+    total = linear(maps[0], first, bias)
     for x, part in zip(maps[1:], rest):
-        total = total + resize(x.op("Conv", part), size_of(maps[0]), head.align_corners)
-    return [convolve(total.op("Relu"), head.conv_seg)]
+        total = total + resize_pixels(linear(x, part), _size(maps[0]), head.align_corners)
+    return _classified(head, total.op("Relu"))

@@ -15,8 +15,9 @@ from mmseg_volo.backbones.transnext import TransNeXt
 from mmseg_volo.backbones.volo import VOLO
 from mmseg_volo.deploy.graph import heads, transnext, volo
 from mmseg_volo.deploy.graph.builder import OPSET, Graph, Value, concatenate
-from mmseg_volo.deploy.graph.layers import resize, size_of, to_planes
+from mmseg_volo.deploy.graph.layers import size_of, to_planes
 from mmseg_volo.deploy.graph.recorded import Part, record
+from mmseg_volo.deploy.graph.resizing import resize_and_crop
 from mmseg_volo.deploy.window import WindowModel
 from mmseg_volo.heads.decoders import FusedSegformerHead, FusedUPerHead
 from mmseg_volo.heads.fused import covers_segformer_head, covers_uper_head
@@ -103,12 +104,16 @@ def _logits(scores: Value, image: Value, padded: Value, segmentor: Any) -> Value
     if segmentor.out_channels == 1:  # one sigmoid: the first class wins below its threshold
         shifts = torch.tensor([logit(segmentor.decode_head.threshold), 0.0])
         scores = scores + shifts[:, None, None]
-    logits = resize(scores, size_of(padded), segmentor.align_corners)
-    return logits.op("Slice", [0, 0], image.join(*size_of(image)), [2, 3])
+    return resize_and_crop(scores, size_of(padded), size_of(image), segmentor.align_corners)
 
 
 def _declared(name: str, *shape: int | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+
+
+def _matrices_first(weights: list[onnx.TensorProto]) -> list[onnx.TensorProto]:
+    """ONNX Runtime frees each matrix once it has repacked it. Side by side, their room is reused."""
+    return sorted(weights, key=lambda weight: len(weight.dims) != 2 or len(weight.raw_data) < 2**14)
 
 
 @torch.no_grad()
@@ -133,7 +138,7 @@ def onnx_model(
     inputs = [_declared("image", scheme.image_format.bands, *size)]
     outputs = [_declared("logits", classes, *size), _declared("scores", classes, None, None)]
     return helper.make_model(
-        helper.make_graph(graph.nodes, "window", inputs, outputs, graph.weights),
+        helper.make_graph(graph.nodes, "window", inputs, outputs, _matrices_first(graph.weights)),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="mmseg-volo",

@@ -1,7 +1,7 @@
 """`backbones/transnext.py` as ONNX operators. Maps are (B, H, W, C)."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import pairwise
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,15 +26,23 @@ from mmseg_volo.deploy.graph.layers import (
     to_pixels,
     to_planes,
 )
-from mmseg_volo.deploy.graph.position_bias import Axis, axis_of, position_bias
+from mmseg_volo.deploy.graph.neighbours import Neighbours
+from mmseg_volo.deploy.graph.position_bias import Axis, axis_of, position_biases
 
 _NEVER = -1e4  # a logit whose weight rounds to zero
+# By a stage's pooling ratio: the heads in a piece of attention, and the bands of rows. There are
+# bands only with single heads. Smaller pieces would add nodes, which cost memory to load.
+_PIECES = {8: (1, 8), 4: (1, 1), 2: (3, 1), 1: (24, 1)}
 
 
 def _by_head(x: Value, weight: Tensor, bias: Tensor) -> Value:
-    """A linear layer from a map to (B, heads, pixels, D)."""
-    heads = len(weight) // HEAD_WIDTH
-    return linear(x, weight, bias).reshape(0, -1, heads, HEAD_WIDTH).permute(0, 2, 1, 3)
+    """A linear layer from a map to (B, pixels, heads, D)."""
+    return linear(x, weight, bias).reshape(0, -1, len(weight) // HEAD_WIDTH, HEAD_WIDTH)
+
+
+def _swapped(x: Value) -> Value:
+    """Swap axes 1 and 2: pixels and heads, or rows and columns."""
+    return x.permute(0, 2, 1, 3)
 
 
 def _unit(x: Value) -> Value:
@@ -42,23 +50,13 @@ def _unit(x: Value) -> Value:
 
 
 def _sharpened(attn: CosineAttention, unit_query: Value, key_count: Value) -> Value:
-    gain = key_count.op("Log") * F.softplus(attn.temperature)
-    return (unit_query + attn.query_embedding) * gain
+    gain = key_count.op("Log") * F.softplus(attn.temperature[:, 0])
+    return (unit_query + attn.query_embedding[:, 0]) * gain
 
 
 def _merged_heads(attn: CosineAttention, mixed: Value, rows: Axis, columns: Axis) -> Value:
-    """From (B, heads, pixels, D) to the attention's output."""
-    shape = (0, rows.queries, columns.queries, attn.proj.in_features)
-    return project(mixed.permute(0, 2, 1, 3).reshape(*shape), attn.proj)
-
-
-def _neighbours(height: Value, width: Value) -> tuple[Value, Value]:
-    """Two (pixels, 9) tables: each neighbour's number, and 1 or 0 for whether it is on the map."""
-    down, right = zip(*product((-1, 0, 1), repeat=2))
-    y = height.arange().reshape(-1, 1, 1) + down
-    x = width.arange().reshape(1, -1, 1) + right
-    inside = (((y > -1) & (y < height)) & ((x > -1) & (x < width))).reshape(-1, 9)
-    return inside.op("Where", (y * width + x).reshape(-1, 9), 0), inside.to_float()
+    """From (B, pixels, heads, D) to the attention's output."""
+    return project(mixed.reshape(0, rows.queries, columns.queries, -1), attn.proj)
 
 
 def _pooled(attn: AggregatedAttention, x: Value, rows: Axis, columns: Axis) -> Value:
@@ -69,32 +67,74 @@ def _pooled(attn: AggregatedAttention, x: Value, rows: Axis, columns: Axis) -> V
     return layer_norm(x, attn.norm)
 
 
+def _attended(
+    attn: CosineAttention, tokens: list[Value], rows: Axis, columns: Axis, spare: int = 0
+) -> Value:
+    """(B, pixels, heads, D), from queries, keys and values as (B, tokens, heads, D).
+
+    It works in pieces, so that the logits are never held whole.
+    """
+    group, band_count = _PIECES[rows.ratio]
+    groups = [min(group, attn.heads - first) for first in range(0, attn.heads, group)]
+    edges = [rows.queries * band // band_count for band in range(band_count + 1)]
+    bands = [bottom - top for top, bottom in pairwise(edges)]
+    queries = _swapped(tokens[0]).split(1, *groups)
+    keys = tokens[1].permute(0, 2, 3, 1).split(1, *groups)
+    values = _swapped(tokens[2]).split(1, *groups)
+    biases = position_biases(attn, rows, columns, groups, bands, spare)
+
+    mixed = []
+    for query, key, value, own_biases in zip(queries, keys, values, biases):
+        parts = query.split(2, *(band * columns.queries for band in bands))
+        for part, bias in zip(parts, own_biases):
+            mixed.append((part @ key + bias).op("Softmax") @ value)
+    joined = concatenate(mixed, 1 if band_count == 1 else 2)
+    return _swapped(joined.reshape(0, attn.heads, rows.queries * columns.queries, -1))
+
+
+def _with_stand_ins(x: Value, count: Value) -> Value:
+    """Add `count` tokens to (B, tokens, heads, D), and a channel that is 1 only for them."""
+    tokens = x.length(1)
+    is_added = ((tokens + count).arange() > tokens - 1).to_float().unsqueeze(1, 2)
+    return x.pad(1, 0, count).pad(3, 0, 1) + is_added.pad(2, HEAD_WIDTH, 0)
+
+
 def _aggregated_attention(attn: AggregatedAttention, x: Value, rows: Axis, columns: Axis) -> Value:
     to_key, to_value = zip(attn.kv.weight.chunk(2), attn.kv.bias.chunk(2))
-    pooled, pooled_count = _pooled(attn, x, rows, columns), rows.keys * columns.keys
-    neighbours, inside = _neighbours(rows.queries, columns.queries)
+    near = Neighbours(rows.queries, columns.queries, attn.heads)
+    key_count = near.inside.op("ReduceSum", [0]) + (rows.keys * columns.keys).to_float()
     unit_query = _unit(_by_head(x, attn.q.weight, attn.q.bias))
-    query = _sharpened(attn, unit_query, inside.op("ReduceSum", [1]) + pooled_count.to_float())
+    query = _sharpened(attn, unit_query, key_count.reshape(-1, 1, 1))
 
-    near_keys = _unit(_by_head(x, *to_key)).take(neighbours, 2)  # (B, heads, pixels, 9, D)
-    near = (near_keys @ query.unsqueeze(4)).reshape(0, 0, 0, 9)
-    near = near + attn.relative_pos_bias_local[:, None] + (inside - 1.0) * -_NEVER
-    far = query @ _unit(_by_head(pooled, *to_key)).permute(0, 1, 3, 2)
-    far = far + position_bias(attn, rows, columns)
-    near, far = concatenate([near, far], 3).op("Softmax").split(3, 9, pooled_count)
+    logits = near.dot_products(query, _unit(_by_head(x, *to_key)))  # (B, 9, heads, pixels)
+    logits = logits + attn.relative_pos_bias_local.t()[..., None] + (near.inside - 1.0) * -_NEVER
+    largest = logits.op("ReduceMax", [1])
+    near_weights = (logits - largest).op("Exp")
+    near_total = near_weights.op("ReduceSum", [1])
 
-    near = (near + unit_query @ attn.learnable_tokens + attn.learnable_bias) * inside
-    near_values = _by_head(x, *to_value).take(neighbours, 2)
-    mixed = (near.unsqueeze(3) @ near_values).reshape(0, 0, 0, HEAD_WIDTH)
-    return _merged_heads(attn, mixed + far @ _by_head(pooled, *to_value), rows, columns)
+    # Near and pooled keys share one softmax, but joining their logits would copy them all twice.
+    # So one more column of pooled keys stands in for the near ones, and collects their share.
+    pooled = _swapped(_pooled(attn, x, rows, columns))
+    keys = _with_stand_ins(_unit(_by_head(pooled, *to_key)), rows.keys)
+    values = _with_stand_ins(_by_head(pooled, *to_value), rows.keys)
+    stand_in_logit = largest + (near_total / rows.keys.to_float()).op("Log")
+    tokens = [concatenate([query, stand_in_logit.permute(0, 3, 2, 1)], 3), keys, values]
+    far_mixed, near_share = _attended(attn, tokens, rows, columns, spare=1).split(3, HEAD_WIDTH, 1)
+    near_weights = near_weights * (near_share.permute(0, 3, 2, 1) / near_total)
+
+    by_channel = unit_query.permute(0, 2, 3, 1)
+    learned = x.graph.constant(attn.learnable_tokens.mT) @ by_channel + attn.learnable_bias.mT
+    near_weights = (near_weights + _swapped(learned)) * near.inside
+    near_mixed = near.weighted_sum(near_weights, _by_head(x, *to_value))
+    return _merged_heads(attn, near_mixed + far_mixed, rows, columns)
 
 
 def _global_attention(attn: GlobalAttention, x: Value, rows: Axis, columns: Axis) -> Value:
-    layers = zip(attn.qkv.weight.chunk(3), attn.qkv.bias.chunk(3))
-    query, key, value = (_by_head(x, *layer) for layer in layers)
-    query = _sharpened(attn, _unit(query), (rows.keys * columns.keys).to_float())
-    logits = query @ _unit(key).permute(0, 1, 3, 2) + position_bias(attn, rows, columns)
-    return _merged_heads(attn, logits.op("Softmax") @ value, rows, columns)
+    to_query, to_key, to_value = zip(attn.qkv.weight.chunk(3), attn.qkv.bias.chunk(3))
+    query = _sharpened(attn, _unit(_by_head(x, *to_query)), (rows.keys * columns.keys).to_float())
+    by_column = _swapped(x)  # as the bias has its keys
+    key, value = _unit(_by_head(by_column, *to_key)), _by_head(by_column, *to_value)
+    return _merged_heads(attn, _attended(attn, [query, key, value], rows, columns), rows, columns)
 
 
 def _conv_glu(glu: ConvGLU, x: Value, rows: Axis, columns: Axis) -> Value:

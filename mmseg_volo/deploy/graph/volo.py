@@ -12,11 +12,11 @@ from mmseg_volo.deploy.graph.layers import (
     linear,
     project,
     residual_block,
-    resize,
     size_of,
     to_pixels,
     to_planes,
 )
+from mmseg_volo.deploy.graph.resizing import resize_pixels
 
 
 def _windows(x: Value, axis: int, count: Value) -> Value:
@@ -57,8 +57,10 @@ def _self_attention(attn: SelfAttention, x: Value, size: Size) -> Value:
         linear(x, weight).reshape(0, -1, attn.heads, depth)
         for weight in (to_query * depth**-0.5, to_key, to_value)
     )
-    weights = (query.permute(0, 2, 1, 3) @ key.permute(0, 2, 3, 1)).op("Softmax")
-    mixed = weights @ value.permute(0, 2, 1, 3)
+    by_head = (query.permute(0, 2, 1, 3), key.permute(0, 2, 3, 1), value.permute(0, 2, 1, 3))
+    # One head at a time, so that its weights stay in cache.
+    heads = zip(*(part.split(1, *[1] * attn.heads) for part in by_head))
+    mixed = concatenate([(q @ k).op("Softmax") @ v for q, k, v in heads], 1)
     return project(mixed.permute(0, 2, 1, 3).reshape(0, *size, width), attn.proj)
 
 
@@ -80,23 +82,28 @@ def stages(volo: VOLO, image: Value) -> Iterator[Value]:
     yield x
 
     planes = convolve(to_planes(x), downsample.proj)
-    size, positions = size_of(planes), x.graph.constant(volo.pos_embed.permute(0, 3, 1, 2))
-    x = to_pixels(planes + resize(positions, size, mode="cubic"))
+    size, positions = size_of(planes), x.graph.constant(volo.pos_embed)
+    x = to_pixels(planes) + resize_pixels(positions, size, mode="cubic")
     for stage in transformers:
         for block in stage:
             x = residual_block(block, x, _self_attention, _mlp, size)
         yield x
 
 
+def _doubled(x: Value, upsample: Any) -> Value:
+    """A 2x2 `ConvTranspose2d` with a stride of 2: a linear layer from one pixel to four."""
+    four = linear(x, upsample.weight.permute(2, 3, 1, 0).flatten(0, 2), upsample.bias.repeat(4))
+    two_rows = four.reshape(0, 0, 0, 2, -1).permute(0, 1, 3, 2, 4)
+    return two_rows.reshape(0, x.length(1) * 2, -1, upsample.out_channels)
+
+
 def pyramid_neck(neck: Any, maps: list[Value]) -> list[Value]:
     """`PyramidNeck.forward`, on (B, C, H, W) maps."""
     pyramid = []
     for level, x in enumerate(maps):
-        x = to_planes(layer_norm(to_pixels(x), neck.norms[level]))
-        if level < 2:
-            upsample = neck.upsamples[level]
-            x = x.op("ConvTranspose", upsample.weight, upsample.bias, strides=(2, 2))
-        elif level == 3:
-            x = x.op("MaxPool", kernel_shape=(2, 2), strides=(2, 2))
-        pyramid.append(x)
+        x = layer_norm(to_pixels(x), neck.norms[level])
+        planes = to_planes(_doubled(x, neck.upsamples[level]) if level < 2 else x)
+        if level == 3:
+            planes = planes.op("MaxPool", kernel_shape=(2, 2), strides=(2, 2))
+        pyramid.append(planes)
     return pyramid
