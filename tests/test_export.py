@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -124,6 +127,16 @@ def test_our_networks_run_at_any_size(config, options, tmp_path):
         normalised = window.network_input(image)[..., : SIZE[0], : SIZE[1]]
         want = window.segmentor.encode_decode(normalised, [dict(img_shape=SIZE)] * 3)
     assert distance(logits_of(path, image), want) < 1e-4
+
+
+@pytest.mark.parametrize("size", [(64, 96), (37, 41)], ids=str)
+def test_logits_are_right_whatever_divides_the_height(demo, size, tmp_path):
+    path, window = demo
+    export(Trained.read("demo", path.with_name("weights.pth")), tmp_path / "other.onnx", size)
+    image = pixels(size).permute(0, 3, 1, 2)
+    want = F.interpolate(window(image), size, mode="bilinear")
+    assert distance(logits_of(tmp_path / "other.onnx", image), want) < 1e-4
+    assert "any_size" in OnnxNetwork(tmp_path / "other.onnx").metadata
 
 
 def test_a_stock_network_runs_at_any_size_and_leaves_loggers_alone(tmp_path):
@@ -255,6 +268,16 @@ def test_weights_changed_on_purpose_run_without_the_checksum(demo, tmp_path):
     edited.write_bytes(with_hole(demo[0]))
     edited.write_bytes(without(edited, "checksum"))
     assert OnnxNetwork(edited).scores(pixels(SIZE).numpy()).shape[-1] == 4
+
+
+def test_the_runtime_is_told_not_to_report_before_it_is_imported():
+    program = (
+        "import os, sys, mmseg_volo_lite.predict.onnx_network;"
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    )
+    environment = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    assert printed.split() == [b"1", b"False"]
 
 
 def test_a_missing_file_or_device_is_named(demo, tmp_path):

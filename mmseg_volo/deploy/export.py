@@ -108,8 +108,8 @@ def export(trained: Trained, out: Path, size: Sequence[int] | None = None) -> tu
     if not any_size:
         model = onnx_model(window, scheme, size, probe, any_size=False)
 
-    for key, value in fingerprint(model.graph.SerializeToString(), any_size).items():
-        model.metadata_props.add(key=key, value=value)
+    for key, text in fingerprint(model.graph.SerializeToString(), any_size).items():
+        model.metadata_props.add(key=key, value=text)
     model.metadata_props.add(key="spec", value=trained.spec_json())
     described = dict(classes=scheme.classes, palette=scheme.palette, label_values=scheme.values)
     for key, value in described.items():

@@ -1,13 +1,21 @@
 """The few operations on arrays that the stitcher asks of a backend. These are NumPy's."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from mmseg_volo_lite.predict.windows import Axis, axis_matrix
 
 Array = Any  # of the backend's own kind, on its own device
+_FEW_CLASSES = 20
+
+
+@lru_cache(maxsize=32)
+def _float32_matrix(axis: Axis, cells: int) -> sparse.csr_array:
+    return axis_matrix(axis, cells).astype(np.float32)
 
 
 class Arithmetic:
@@ -27,7 +35,7 @@ class Arithmetic:
     def widen(self, scores: Array, columns: Axis) -> Array:
         """From the windows' cells side by side to the image's own columns."""
         rows, width, classes = scores.shape
-        matrix = axis_matrix(columns, width // len(columns.starts)).astype(np.float32)
+        matrix = _float32_matrix(columns, width // len(columns.starts))
         wide = matrix @ scores.transpose(1, 0, 2).reshape(width, -1)
         return wide.reshape(-1, rows, classes).transpose(1, 0, 2)
 
@@ -36,7 +44,18 @@ class Arithmetic:
         return scores.swapaxes(0, 1).argmax(2).T  # in the order that `widen` leaves in memory
 
     def widened_best_class(self, scores: Array, columns: Axis) -> Array:
-        return self.best_class(self.widen(scores, columns))
+        """(rows, columns): `best_class` of `widen`."""
+        rows, _, classes = scores.shape
+        if classes > _FEW_CLASSES:
+            return self.best_class(self.widen(scores, columns))
+        # `argmax` spends longer on starting a pixel than on comparing so few scores.
+        highest = self.widen(scores[..., :1], columns)[..., 0].T
+        best = np.zeros((len(highest), rows), np.uint8)
+        for index in range(1, classes):
+            own = self.widen(scores[..., index, None], columns)[..., 0].T
+            np.maximum(best, (own > highest) * np.uint8(index), out=best)
+            np.maximum(highest, own, out=highest)
+        return best.T
 
     def softmax(self, scores: Array) -> Array:
         powers = np.exp(scores - scores.max(2, keepdims=True))

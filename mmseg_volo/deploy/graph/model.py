@@ -112,7 +112,7 @@ def _declared(name: str, *shape: int | None) -> onnx.ValueInfoProto:
 
 
 def _matrices_first(weights: list[onnx.TensorProto]) -> list[onnx.TensorProto]:
-    """ONNX Runtime frees each matrix once it has repacked it. Side by side, their room is reused."""
+    """ONNX Runtime frees each matrix once repacked. If they lie together, the room is reused."""
     return sorted(weights, key=lambda weight: len(weight.dims) != 2 or len(weight.raw_data) < 2**14)
 
 

@@ -52,16 +52,16 @@ def axis_of(transnext: TransNeXt, stage: int, queries: Value) -> Axis:
 
 
 def _table(attn: CosineAttention, rows: Axis, columns: Axis) -> Value:
-    """(heads, column entries, row entries)."""
+    """(column entries, heads, row entries)."""
     graph = rows.mix.graph
     if isinstance(rows.coordinates, Tensor) and isinstance(columns.coordinates, Tensor):
         offsets = torch.cartesian_prod(rows.coordinates, columns.coordinates)
         table = attn.bias_mlp(offsets.view(-1, 2)).t()
-        return graph.constant(table.unflatten(1, (len(rows.coordinates), -1)).mT)
+        return graph.constant(table.unflatten(1, (len(rows.coordinates), -1)).permute(2, 0, 1))
     per_y, per_x = attn.cpb_fc1.weight.chunk(2, 1)
     ys = linear(graph.constant(rows.coordinates).reshape(-1, 1, 1), per_y, attn.cpb_fc1.bias)
     xs = linear(graph.constant(columns.coordinates).reshape(-1, 1), per_x)
-    return project((ys + xs).op("Relu"), attn.cpb_fc2).permute(2, 1, 0)
+    return project((ys + xs).op("Relu"), attn.cpb_fc2).permute(1, 2, 0)
 
 
 def _distinct(axis: Axis) -> tuple[Value, Value]:
@@ -97,7 +97,9 @@ def position_biases(
         spare: how many columns of keys to add, whose bias is zero.
     """
     mixes, taken = _distinct(columns)
-    tables = (mixes @ _table(attn, rows, columns)).pad(1, 1, 0)  # entry 0 is for the spare keys
+    tables = mixes @ _table(attn, rows, columns).reshape(0, -1)
+    tables = tables.pad(0, 1, 0)  # entry 0 is for the spare keys
+    tables = tables.reshape(0, attn.heads, -1).permute(1, 0, 2)
     taken = (taken + 1).pad(1, 0, spare)
     row_mixes = rows.mix.permute(1, 0, 2).split(0, *bands)
     key_count = rows.keys * (columns.keys + spare)

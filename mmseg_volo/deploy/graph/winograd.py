@@ -5,7 +5,16 @@ import torch
 from torch import Tensor
 
 from mmseg_volo.deploy.graph.builder import Value
-from mmseg_volo.ops.cpu.winograd import _INPUT, _KERNEL_AXIS, _OUTPUT
+
+# F(4, 3) along one axis (Lavin and Gray, arXiv 1509.09308).
+# fmt: off
+_INPUT = np.array([[4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0],
+                   [0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1]])
+_KERNEL_AXIS = np.array([[1/4, 0, 0], [-1/6, -1/6, -1/6], [-1/6, 1/6, -1/6],
+                         [1/24, 1/12, 1/6], [1/24, -1/12, 1/6], [0, 0, 1]])
+_OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0],
+                    [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
+# fmt: on
 
 
 def _on_both_axes(transform: np.ndarray) -> np.ndarray:
