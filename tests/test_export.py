@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from mmengine.registry import init_default_scope
 from mmseg.models.decode_heads import FCNHead
 from mmseg.registry import MODELS
+from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
 
 from mmseg_volo.deploy.export import export
@@ -137,6 +138,16 @@ def test_logits_are_right_whatever_divides_the_height(demo, size, tmp_path):
     want = F.interpolate(window(image), size, mode="bilinear")
     assert distance(logits_of(tmp_path / "other.onnx", image), want) < 1e-4
     assert "any_size" in OnnxNetwork(tmp_path / "other.onnx").metadata
+
+
+def test_quantising_the_weights_spares_winograds_kernels(tmp_path):
+    options = SMALL_VOLO | NO_AUXILIARY | WIDE_ENOUGH_FOR_WINOGRAD
+    path, _ = exported(tmp_path, "volo_upernet_ade20k", options)
+    quantize_dynamic(path, tmp_path / "int8.onnx", op_types_to_quantize=["MatMul"])
+    weights = onnx.load(tmp_path / "int8.onnx").graph.initializer
+    kernels = [weight.data_type for weight in weights if weight.dims == [36, 256, 256]]
+    assert kernels == [onnx.TensorProto.FLOAT] * 3
+    assert OnnxNetwork(tmp_path / "int8.onnx").size == SIZE
 
 
 def test_a_stock_network_runs_at_any_size_and_leaves_loggers_alone(tmp_path):

@@ -36,6 +36,10 @@ class Graph:
             self.weights.append(numpy_helper.from_array(array, self._constants[key].name))
         return self._constants[key]
 
+    def exact(self, content: Any) -> Value:
+        """A constant that must not be rounded: quantisers of weights do not see it as one."""
+        return self.constant(content).op("Identity")
+
     def write(self, operator: str, *inputs: Any, outputs: int = 1, **settings: Any) -> list[Value]:
         """The results of one node. An input of None is left out."""
         names = ["" if x is None else self.constant(x).name for x in inputs]

@@ -26,7 +26,9 @@ class Neighbours:
         self.inside = inside.reshape(9, 1, -1).to_float()
         self._numbers = inside.op("Where", y * width + x, 0).reshape(9, -1)
         self._pixels, self._heads = height * width, heads
-        self._channels_of_head = torch.eye(heads).repeat_interleave(HEAD_WIDTH, 1)
+        channels_of_head = torch.eye(heads).repeat_interleave(HEAD_WIDTH, 1)
+        self._to_channels = height.graph.exact(channels_of_head)
+        self._to_heads = height.graph.exact(channels_of_head.t())
 
     def _shifted(self, x: Value) -> list[Value]:
         """Nine times (B, pixels, C)."""
@@ -35,7 +37,7 @@ class Neighbours:
     def dot_products(self, query: Value, key: Value) -> Value:
         """(B, 9, heads, pixels)."""
         query = query.reshape(0, 0, -1)
-        each = [(query * shifted) @ self._channels_of_head.t() for shifted in self._shifted(key)]
+        each = [(query * shifted) @ self._to_heads for shifted in self._shifted(key)]
         by_pixel = concatenate(each, 1).reshape(-1, self._pixels, self._heads)
         return by_pixel.permute(0, 2, 1).reshape(-1, 9, self._heads, self._pixels)
 
@@ -44,7 +46,7 @@ class Neighbours:
         by_pixel = weights.reshape(-1, self._heads, self._pixels).permute(0, 2, 1)
         each = by_pixel.reshape(-1, self._pixels * 9, self._heads).split(1, *[self._pixels] * 9)
         first, *rest = (
-            (weight @ self._channels_of_head) * shifted
+            (weight @ self._to_channels) * shifted
             for weight, shifted in zip(each, self._shifted(value))
         )
         return sum(rest, first).reshape(0, 0, self._heads, HEAD_WIDTH)

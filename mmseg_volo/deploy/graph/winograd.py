@@ -42,7 +42,7 @@ def winograd_conv(x: Value, weight: Tensor) -> Value:
     kernel = torch.einsum("pt,oit->pio", torch.from_numpy(_on_both_axes(_KERNEL_AXIS)), taps)
 
     tiles = graph.constant(_on_both_axes(_INPUT)) @ _tiles(x, down, across).reshape(0, 0, -1)
-    products = tiles.reshape(0, 0, -1, in_channels) @ kernel
+    products = tiles.reshape(0, 0, -1, in_channels) @ graph.exact(kernel)
     outputs = graph.constant(_on_both_axes(_OUTPUT)) @ products.reshape(0, 0, -1)
 
     row, column = height.arange().unsqueeze(1), width.arange()
