@@ -9,6 +9,7 @@ import torch
 # Triton reads this when a kernel is defined.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before our code does
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or a GPU's convolutions round to ten bits
 
 hypothesis.settings.register_profile(

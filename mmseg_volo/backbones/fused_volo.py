@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.backbones.fused_blocks import run_stage
-from mmseg_volo.layers.fused import batch_norm_relu, can_fold, convolve, project, running_affine
+from mmseg_volo.layers.fused import batch_norm_relu, can_fold, convolve, folded, project
 from mmseg_volo.ops.attention import self_attention
-from mmseg_volo.ops.backend import eager_on_cpu
-from mmseg_volo.ops.conv import conv_relu, to_pixels, to_planes
+from mmseg_volo.ops.conv import conv_at_rest, to_pixels, to_planes
+from mmseg_volo.ops.cpu.prepared import at_rest
 from mmseg_volo.ops.linear import linear_gelu
 from mmseg_volo.ops.outlook import outlook_attention
 from mmseg_volo.ops.recompute import keep_less
@@ -42,13 +42,12 @@ def _mlp(mlp: Mlp, x: Tensor) -> Tensor:
 def _stem(stem: Stem, x: Tensor) -> Tensor:
     layers: list[Any] = list(stem.conv)
     convs, norms = layers[::3], layers[1::3]
-    folded = eager_on_cpu(x) and all(map(can_fold, norms))
-    if folded and len(x) > 1:  # one image's maps fit in cache
+    is_fixed = at_rest(stem.proj.weight) and all(map(can_fold, norms))
+    if is_fixed and len(x) > 1:  # one image's maps fit in cache
         return torch.cat([_stem(stem, image) for image in x.split(1)])
     for conv, norm in zip(convs, norms):
-        if folded:
-            scale, shift = running_affine(norm)
-            x = conv_relu(x, conv.weight * scale[:, None, None, None], shift, conv.stride)
+        if is_fixed:
+            x = conv_at_rest(x, *folded(conv.weight, norm), conv.stride, conv.padding, "relu")
         else:
             x = batch_norm_relu(convolve(x, conv), norm)
     return convolve(x, stem.proj)

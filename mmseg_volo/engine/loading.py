@@ -1,22 +1,17 @@
 """Reading batches ahead in workers, with the settings of a stock DataLoader."""
 
-import os
-import pickle
-import shutil
 import signal
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from mmengine.structures import BaseDataElement
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 from mmseg_volo.engine.batches import seed_everything
+from mmseg_volo.engine.parcels import sendable
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.parallel import cores
-
-_SHARED_MEMORY = "/dev/shm"
 
 
 class Draw(NamedTuple):
@@ -24,34 +19,6 @@ class Draw(NamedTuple):
 
     number: int  # in the data set
     seed: tuple[int, ...] = ()  # of its augmentation
-
-
-def _tensor_bytes(content: Any) -> int:
-    if isinstance(content, Mapping | BaseDataElement):
-        content = list(content.values())
-    if isinstance(content, list | tuple):
-        return sum(map(_tensor_bytes, content))
-    return content.nbytes if isinstance(content, torch.Tensor) else 0
-
-
-class _ByValue:
-    """Arrives as its content, having gone through the worker's pipe and not shared memory."""
-
-    def __init__(self, content: Any) -> None:
-        self.pickled = pickle.dumps(content)
-
-    def __reduce__(self) -> tuple:
-        return pickle.loads, (self.pickled,)
-
-
-def _sendable(batch: Any) -> Any:
-    """A batch that does not fit in shared memory is dropped, and its reader waits for ever."""
-    if not (worker := get_worker_info()) or not os.path.isdir(_SHARED_MEMORY):
-        return batch
-    # All workers on this machine may be asking at once. Docker gives 64 MB by default.
-    senders = worker.num_workers * max(torch.cuda.device_count(), 2)
-    fits = 2 * senders * _tensor_bytes(batch) < shutil.disk_usage(_SHARED_MEMORY).free
-    return batch if fits else _ByValue(batch)
 
 
 class Batches(Dataset):
@@ -72,7 +39,7 @@ class Batches(Dataset):
                 samples.append(self.source[number])
             except UserError as fault:
                 return UserError(str(fault))
-        return _sendable(self.collate(samples))
+        return sendable(self.collate(samples))
 
 
 def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:

@@ -6,6 +6,8 @@ import torch
 from mmengine.registry import OPTIMIZERS
 from torch import Tensor
 
+from mmseg_volo.ops.backend import cpu_has_bfloat16
+
 _NARROWEST = 32  # filters per channel and small classifiers are not worth orthogonalising
 
 
@@ -18,10 +20,12 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    if x.is_cpu and cpu_has_bfloat16():  # the steps are rough, and Muon's authors take them so
+        x = x.to(torch.bfloat16, memory_format=torch.contiguous_format)
     for _ in range(5):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+    return (x.mT if tall else x).to(matrices.dtype)
 
 
 @OPTIMIZERS.register_module()
@@ -29,7 +33,7 @@ class MuonAdamW(torch.optim.AdamW):
     """Muon for weight matrices and convolutions, AdamW for the rest, at one learning rate.
 
     Muon's steps are scaled to the size of AdamW's (Liu et al., arXiv 2502.16982).
-    `torch.optim.Muon` takes no convolutions, and works in bfloat16, which most CPUs lack.
+    `torch.optim.Muon` takes no convolutions, and works in bfloat16 even on CPUs that lack it.
     """
 
     def __init__(self, params: Any, momentum: float = 0.95, **options: Any) -> None:

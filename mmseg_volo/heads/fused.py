@@ -1,6 +1,7 @@
 """The fused forms of the neck and the heads. Inside, all maps are (B, H, W, C)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from torch import Tensor, nn
 
 from mmseg_volo.layers.forms import BATCH_NORMS
-from mmseg_volo.layers.fused import batch_norm_relu, can_fold, layer_norm, running_affine
+from mmseg_volo.layers.fused import batch_norm_relu, can_fold, folded, layer_norm
 from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
-from mmseg_volo.ops.linear import linear, linear_relu
+from mmseg_volo.ops.cpu.prepared import at_rest, prepared
+from mmseg_volo.ops.linear import float32_linear, linear, linear_relu
 from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
 
@@ -34,16 +36,30 @@ def _finish(module: ConvModule, x: Tensor) -> Tensor:
     return to_pixels(module.activate(planes) if module.with_activation else planes)
 
 
+def _is_foldable(module: ConvModule) -> bool:
+    return ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm)
+
+
 def _pointwise(module: ConvModule, x: Tensor) -> Tensor:
     weight = module.conv.weight.flatten(1)
-    if ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm):
-        scale, shift = running_affine(module.norm)
-        return linear_relu(x, weight * scale[:, None], shift)
+    if _is_foldable(module):
+        return linear_relu(x, *folded(weight, module.norm))
     return _finish(module, cheap(linear, x, weight))
 
 
+def _apply(module: ConvModule, convolve: Callable[[Tensor, Tensor | None], Tensor]) -> Tensor:
+    """`module`'s result, if `convolve(weight, bias)` does its convolution's work."""
+    # Folding a large weight pays only if the result is kept.
+    if _is_foldable(module) and at_rest(module.conv.weight):
+        return convolve(*folded(module.conv.weight, module.norm)).relu_()
+    return _finish(module, convolve(module.conv.weight, None))
+
+
 def _merge(module: ConvModule, maps: list[Tensor], align_corners: bool) -> Tensor:
-    return _finish(module, conv3x3_of_pyramid(maps, module.conv.weight, align_corners))
+    """A 3x3 `module` on these maps, resized to the first one's size and concatenated."""
+    return _apply(
+        module, lambda weight, bias: conv3x3_of_pyramid(maps, weight, align_corners, bias)
+    )
 
 
 def _uper_features(head: UPerHead, maps: list[Tensor]) -> Tensor:
@@ -60,19 +76,23 @@ def _uper_features(head: UPerHead, maps: list[Tensor]) -> Tensor:
     levels = [above]
     for x, lateral, conv in reversed([*zip(finer, head.lateral_convs, head.fpn_convs)]):
         above = cheap(add_resized, _pointwise(lateral, x), above)
-        levels.insert(0, _finish(conv, conv3x3(above, conv.conv.weight)))
+        levels.insert(0, _apply(conv, partial(conv3x3, above)))
     return _merge(head.fpn_bottleneck, levels, head.align_corners)
 
 
 def _segformer_features(head: SegformerHead, maps: list[Tensor]) -> Tensor:
     """Each map meets its slice of `fusion_conv` before it is upsampled."""
-    slices = head.fusion_conv.conv.weight.flatten(1).chunk(len(maps), 1)
-    total, *rest = (
-        linear(_pointwise(conv, x), weight) for x, conv, weight in zip(maps, head.convs, slices)
-    )
-    if rest:
-        total = add_to(total, sum_of_resized(rest, total.shape[1:3], head.align_corners))
-    return _finish(head.fusion_conv, total)
+    levels = [_pointwise(conv, x) for conv, x in zip(head.convs, maps)]
+
+    def fuse(weight: Tensor, bias: Tensor | None) -> Tensor:
+        first, *others = weight.flatten(1).chunk(len(levels), 1)
+        total = linear(levels[0], first, bias)
+        if not others:
+            return total
+        coarse = [linear(x, part) for x, part in zip(levels[1:], others)]
+        return add_to(total, sum_of_resized(coarse, total.shape[1:3], head.align_corners))
+
+    return _apply(head.fusion_conv, fuse)
 
 
 def _logits(head: BaseDecodeHead, features: Callable[..., Tensor], maps: list[Tensor]) -> Tensor:
@@ -80,7 +100,11 @@ def _logits(head: BaseDecodeHead, features: Callable[..., Tensor], maps: list[Te
     if head.dropout is not None and head.dropout.training:
         kept = head.dropout(x.new_ones(x.shape[0], x.shape[3], 1, 1))
         x = cheap(torch.mul, x, to_pixels(kept))
-    return to_planes(linear(x, head.conv_seg.weight.flatten(1), head.conv_seg.bias))
+    weight, bias = head.conv_seg.weight.flatten(1), head.conv_seg.bias
+    # Unrounded logits make up for the rounding that UperNet's fast convolutions add.
+    if features is _uper_features and x.dtype != weight.dtype and at_rest(weight):
+        return to_planes(float32_linear(x, weight, bias))
+    return to_planes(linear(x, weight, bias))
 
 
 def _selected(head: BaseDecodeHead, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -108,13 +132,17 @@ def segformer_head(head: SegformerHead, inputs: Sequence[Tensor]) -> Tensor:
     return keep_less(_logits, head, _segformer_features, _selected(head, inputs))
 
 
+def _by_output_pixel(weight: Tensor) -> Tensor:
+    """A transposed convolution's (in, out, 2, 2) weight as a linear layer's, (4 * out, in)."""
+    return weight.permute(2, 3, 1, 0).flatten(0, 2)
+
+
 def _neck_level(neck: Any, level: int, x: Tensor) -> Tensor:
     x = layer_norm(to_pixels(x), neck.norms[level])
     if level < 2:
         # The 2x2 outputs of each pixel do not overlap, so this is a linear layer.
         upsample = neck.upsamples[level]
-        weight = upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        cells = linear(x, weight, upsample.bias.repeat(4))
+        cells = linear(x, prepared(_by_output_pixel, upsample.weight), upsample.bias.repeat(4))
         x = cells.unflatten(3, (2, 2, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return F.max_pool2d(to_planes(x), 2) if level == 3 else to_planes(x)
 

@@ -8,7 +8,8 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from mmseg_volo.ops.backend import exporting, needs_grad
-from mmseg_volo.ops.conv import to_pixels, to_planes
+from mmseg_volo.ops.conv import conv_at_rest, to_pixels, to_planes
+from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.recompute import cheap, remake_as
 
@@ -23,19 +24,37 @@ def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
     return cheap(norm.forward, x.to(norm.weight.dtype))
 
 
-def convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
+def convolve(x: Tensor, conv: Any) -> Tensor:
     """`conv` on a channels-last map."""
+    if at_rest(conv.weight):
+        return conv_at_rest(x, conv.weight, conv.bias, conv.stride, conv.padding)
     return to_pixels(conv.forward(to_planes(x)))
 
 
-def running_affine(norm: Any) -> tuple[Tensor, Tensor]:
+def _statistics(norm: Any) -> tuple:
+    return norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.eps
+
+
+def _affine(
+    weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     """The scale and shift that a BatchNorm applies outside training."""
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return scale, norm.bias - norm.running_mean * scale
+    scale = weight * (variance + eps).rsqrt()
+    return scale, bias - mean * scale
+
+
+def _fold(weight: Tensor, *statistics: Any) -> tuple[Tensor, Tensor]:
+    scale, shift = _affine(*statistics)
+    return (weight.movedim(0, -1) * scale).movedim(-1, 0), shift
+
+
+def folded(weight: Tensor, norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """The weight and bias that do the work of an (out, ...) weight and the BatchNorm after it."""
+    return prepared(_fold, weight, *_statistics(norm))
 
 
 def can_fold(norm: nn.modules.batchnorm._BatchNorm) -> bool:
-    """Whether `running_affine` may go into the weights before it."""
+    """Whether it is a fixed scale and shift, which `folded` can take."""
     is_fixed = not norm.training and not torch.is_grad_enabled()
     return is_fixed and norm.affine and norm.track_running_stats
 
@@ -59,7 +78,7 @@ def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:
             return F.batch_norm(x, None, None, weight, bias, True, eps=norm.eps).relu_()
 
         return to_pixels(remake_as(norm(to_planes(x)).relu_(), again, to_planes(x)))
-    scale, shift = running_affine(norm)
+    scale, shift = _affine(*_statistics(norm))
     if needs_grad(x, weight):
         return cheap(lambda *terms: torch.addcmul(*terms).relu_(), shift, x, scale)
     return torch.addcmul(shift, x, scale, out=x).relu_()

@@ -5,12 +5,18 @@ from torch import nn
 from torch.fx.experimental import _config as shapes_config
 
 from mmseg_volo.backbones.base import Block
+from mmseg_volo.ops.backend import cpu_has_bfloat16
 from mmseg_volo_lite.errors import UserError
 
 
 def half_dtype(amp: bool | str | None, device: torch.device) -> torch.dtype | None:
-    """The type to compute in, or None. `amp=True` is bfloat16, or float16 on GPUs without it."""
+    """The type to compute in, or None for float32.
+
+    `amp=True` is bfloat16. Without that, it is float16 on a GPU and float32 on a CPU.
+    """
     if amp is True:
+        if device.type == "cpu" and not cpu_has_bfloat16():
+            return None
         old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
         return torch.float16 if old_gpu else torch.bfloat16
     if amp and amp not in ("bfloat16", "float16"):

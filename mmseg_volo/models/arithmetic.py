@@ -47,6 +47,12 @@ class TorchArithmetic(Arithmetic):
     def widened_best_class(self, scores: Tensor, columns: Axis) -> Tensor:
         return upsampled_argmax(scores, _column_map(columns, scores.shape[1]))
 
+    def contenders(self, scores: Tensor) -> Tensor | None:
+        if not scores.is_cpu:  # a GPU would have to stop and report
+            return None
+        classes = super().contenders(at_least_float32(scores))
+        return None if classes is None else torch.from_numpy(classes)
+
     def softmax(self, scores: Tensor) -> Tensor:
         return scores.softmax(2)
 

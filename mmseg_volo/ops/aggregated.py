@@ -8,7 +8,9 @@ from torch import Tensor
 
 from mmseg_volo.ops import definitions
 from mmseg_volo.ops.attention import biased_attention
-from mmseg_volo.ops.backend import at_least_float32, inspected, uses_triton
+from mmseg_volo.ops.backend import at_least_float32, eager_on_cpu, inspected, uses_triton
+from mmseg_volo.ops.cpu.neighbours import neighbour_dots, neighbour_sums
+from mmseg_volo.ops.cpu.prepared import prepared
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.position_bias import PositionBias
 from mmseg_volo.ops.recompute import cheap
@@ -31,11 +33,15 @@ def _neighbours(x: Tensor) -> list[Tensor]:
 
 def _dot(x: Tensor, others: Tensor) -> Tensor:
     """(9, B, H, W, heads): each pixel of `x` times its neighbours in `others`."""
+    if eager_on_cpu(x):
+        return neighbour_dots(x, others)
     return torch.stack([(x * shifted).sum(-1) for shifted in _neighbours(others)])
 
 
 def _mix(weights: Tensor, x: Tensor) -> Tensor:
     """Each pixel's neighbours in `x`, summed with (9, B, H, W, heads) weights."""
+    if eager_on_cpu(x):
+        return neighbour_sums(weights, x)
     first, *rest = zip(weights[..., None].unbind(), _neighbours(x))
     total = first[0] * first[1]
     for weight, shifted in rest:
@@ -97,6 +103,12 @@ def unit(x: Tensor) -> Tensor:
     return _Unit.apply(at_least_float32(x))
 
 
+def _block_diagonal(tokens: Tensor) -> Tensor:
+    """All heads' tokens as one (9 * heads, heads * D) layer: a wide product beats narrow ones."""
+    heads = torch.eye(len(tokens), dtype=tokens.dtype, device=tokens.device)
+    return (tokens.permute(2, 0, 1)[:, :, None] * heads[..., None]).flatten(2).flatten(0, 1)
+
+
 def aggregated_attention(
     query: Tensor,
     key: Tensor,
@@ -135,10 +147,8 @@ def aggregated_attention(
     logits = torch.cat([local.masked_fill(inside == 0, -torch.inf), lse.reshape_as(local[:1])])
     weights, pooled_weight = logits.softmax(0).split(9)
 
-    # All heads' tokens as one block-diagonal layer: one wide product beats many narrow ones.
-    heads = torch.eye(len(tokens), dtype=tokens.dtype, device=tokens.device)
-    blocks = (tokens.permute(2, 0, 1)[:, :, None] * heads[..., None]).flatten(2).flatten(0, 1)
-    learned = linear(u.flatten(3), blocks.to(u.dtype), token_bias.t().flatten().to(u.dtype))
+    blocks = prepared(_block_diagonal, tokens).to(u.dtype)
+    learned = linear(u.flatten(3), blocks, token_bias.t().flatten().to(u.dtype))
     weights = weights + learned.unflatten(3, (9, -1)).movedim(3, 0)
     mixed = _Mix.apply(weights, value)
     return torch.addcmul(mixed, pooled.view_as(mixed), pooled_weight[0, ..., None]).to(value.dtype)

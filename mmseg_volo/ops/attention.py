@@ -19,6 +19,7 @@ from mmseg_volo.ops.backend import (
     eager_on_cpu,
     exporting,
     inspected,
+    tuned_for_cpu,
 )
 from mmseg_volo.ops.linear import product, transposed_product
 from mmseg_volo.ops.position_bias import PositionBias
@@ -31,15 +32,18 @@ class _Chunks:
 
     def __init__(self, query: Tensor, key: Tensor, bias: PositionBias | None) -> None:
         self.batch, self.heads, self.queries = query.shape[:3]
-        self.bias = bias and bias._replace(strips=bias.strips * _LOG2_E)
+        self.bias = bias and bias._replace(strips=(bias.strips * _LOG2_E).to(query.dtype))
+        self.places: dict[tuple[int, int], Tensor] = {}  # in the strips, alike for runs of heads
         self.width = bias.strips.shape[2] if bias else 1
-        budget, keys = chunk_elements(query, on_cpu=2**20), key.shape[2]
-        # A CPU takes one image at a time and shares the bias; a GPU takes the batch at once.
-        self.images = 1 if query.is_cpu else self.batch
+        is_half, keys = query.itemsize == 2, key.shape[2]
+        budget = chunk_elements(query, on_cpu=2**22 if is_half else 2**20)
+        # In float32 oneDNN takes one head at a time, which pays once a head has enough logits.
+        alone = query.is_cpu and not is_half and self.queries * keys >= 2**17
+        # A CPU takes large images one at a time, and shares the bias between them.
+        fits = self.batch * self.heads * self.queries * keys <= budget
+        self.images = 1 if query.is_cpu and (alone or not fits) else self.batch
         rows = max(budget // self.images // keys, 256)
         self.rows = max(rows // self.width, 1) * self.width
-        # oneDNN takes one head at a time, which pays once a head has enough logits.
-        alone = query.is_cpu and self.queries * keys >= 2**17
         self.head_run = 1 if alone else max(rows // self.queries, 1)
 
     def __iter__(self) -> Iterator[tuple[slice, slice]]:
@@ -56,7 +60,7 @@ class _Chunks:
         band = slice(rows.start // self.width, rows.stop // self.width)
         index, weight = self.bias.index[band].flatten(0, 1), self.bias.weight[band].flatten(0, 1)
         mixer = weight.new_zeros(len(index), self.bias.strips.shape[1])
-        return mixer.scatter_add_(1, index, weight)
+        return mixer.scatter_add_(1, index, weight).to(self.bias.strips.dtype)
 
     def bias_of(self, heads: slice, rows: slice) -> Tensor | None:
         if not self.bias:
@@ -65,10 +69,12 @@ class _Chunks:
         index = self.bias.index[rows.start // self.width : rows.stop // self.width]
         count, entries, width, key_columns = strips.shape
         if index.shape[2] == 1:
-            columns = torch.arange(width, device=index.device)[:, None]
-            places = (index.mT * width + columns).flatten()
-            gathered = [part.flatten(0, 1).index_select(0, places) for part in strips]
-            bias = torch.stack(gathered) if count > 1 else gathered[0]
+            if (places := self.places.get((rows.start, count))) is None:
+                columns = torch.arange(width, device=index.device)[:, None]
+                firsts = torch.arange(count, device=index.device)[:, None] * entries * width
+                places = (firsts + (index.mT * width + columns).flatten()).flatten()
+                self.places[rows.start, count] = places
+            bias = strips.flatten(0, 2).index_select(0, places)
         else:
             mixed = product(self.row_mixer(rows).expand(count, -1, entries), strips.flatten(2))
             bias = mixed.view(count, len(index), -1, width, key_columns).transpose(2, 3)
@@ -84,9 +90,21 @@ class _Chunks:
         return mixed.unflatten(2, (self.width, key_columns))
 
 
-def _by_head(x: Tensor) -> Tensor:
-    """(B, N, heads, D) to contiguous (B, heads, N, D), in float32."""
-    return at_least_float32(x).transpose(1, 2).contiguous()
+def _product_type(value: Tensor) -> torch.dtype:
+    """A CPU that has bfloat16 multiplies in it. All other half types are widened."""
+    return value.dtype if tuned_for_cpu(value) else torch.promote_types(value.dtype, torch.float32)
+
+
+def _by_head(x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """(B, N, heads, D) to contiguous (B, heads, N, D), in this type."""
+    x = x if scale == 1 else at_least_float32(x) * scale
+    return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def _with_offset(x: Tensor, offset: Tensor) -> Tensor:
+    """(B, heads, N, D + 2): `x` and a (B, N, heads) offset, in two parts so that none is lost."""
+    rounded = offset.mT.to(x.dtype)
+    return torch.cat([x, torch.stack([rounded, (offset.mT - rounded).to(x.dtype)], 3)], 3)
 
 
 def _bias(
@@ -108,10 +126,11 @@ def _attend(
     weight: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     with torch.autocast(query.device.type, enabled=False):
-        q, k = _by_head(query), _by_head(key) * (scale * _LOG2_E)
-        v, out = _by_head(value), value.new_empty(query.shape)
+        dtype = _product_type(value)
+        q, k = _by_head(query, dtype), _by_head(key, dtype, scale * _LOG2_E)
+        v, out = _by_head(value, dtype), value.new_empty(query.shape)
         peaks, totals = q.new_zeros(2, *q.shape[:3], 1)
-        sums = torch.empty_like(q)
+        sums = torch.empty_like(q, dtype=torch.promote_types(dtype, torch.float32))
         chunks = _Chunks(q, k, _bias(strips, index, weight))
         # Subtracting each row's peak only keeps exp2 in range, so a CPU first tries without it.
         careful = not q.is_cpu
@@ -128,8 +147,10 @@ def _attend(
                     weights = logits.sub_(torch.amax(logits, -1, True, out=peaks[these])).exp2_()
                     torch.sum(weights, -1, True, out=totals[these])
                 sums[these] = product(weights, v[image, heads])
-        torch.div(sums, totals, out=out.transpose(1, 2))
-        return out, (peaks[..., 0] / _LOG2_E + totals[..., 0].log()).mT.contiguous()
+        peaks, totals = at_least_float32(peaks), at_least_float32(totals)
+        out.copy_(sums.div_(totals).transpose(1, 2))
+        lse = peaks / _LOG2_E + totals.log()
+        return out, lse[..., 0].mT.contiguous()
 
 
 @_attend.register_fake
@@ -152,21 +173,22 @@ def _attend_backward(
 ) -> list[Tensor]:
     """d logits = weights * (grad . value - shift)."""
     with torch.autocast(query.device.type, enabled=False):
-        # One more channel on each side subtracts `lse` and `shift` inside the products.
-        q = torch.cat([_by_head(query), lse.mT[..., None] * _LOG2_E], 3)
-        k = F.pad(_by_head(key) * (scale * _LOG2_E), (0, 1), value=-1.0)
-        g = torch.cat([_by_head(grad), shift.mT[..., None]], 3)
-        v = F.pad(_by_head(value), (0, 1), value=-1.0)
-        dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        dtype = _product_type(value)
+        q, k = _by_head(query, dtype), _by_head(key, dtype, scale * _LOG2_E)
+        g, v = _by_head(grad, dtype), _by_head(value, dtype)
+        # More channels on each side subtract `lse` and `shift` inside the products.
+        wide_q, wide_g = _with_offset(q, lse * _LOG2_E), _with_offset(g, shift)
+        wide_k, wide_v = F.pad(k, (0, 2), value=-1.0), F.pad(v, (0, 2), value=-1.0)
+        dq, (dk, dv) = torch.empty_like(q), lse.new_zeros(2, *k.shape)
         dstrips = [] if strips is None else [strips.new_zeros(strips.shape)]
         chunks = _Chunks(q, k, _bias(strips, index, weight))
         for heads, rows in chunks:
             bias, dbias = chunks.bias_of(heads, rows), None
             for image in chunks.each_image():
                 these = (image, heads, rows)
-                weights = product(q[these], k[image, heads].mT, bias).exp2_()
+                weights = product(wide_q[these], wide_k[image, heads].mT, bias).exp2_()
                 dv[image, heads] += transposed_product(weights, g[these])
-                dlogits = weights.mul_(product(g[these], v[image, heads].mT))
+                dlogits = weights.mul_(product(wide_g[these], wide_v[image, heads].mT))
                 dq[these] = product(dlogits, k[image, heads])
                 dk[image, heads] += transposed_product(dlogits, q[these])
                 if dstrips:
@@ -175,7 +197,7 @@ def _attend_backward(
             if dbias is not None:
                 dstrips[0][heads] += chunks.strips_grad(dbias, rows)
         return [
-            torch.mul(d[..., :-1].transpose(1, 2), factor, out=x.new_empty(x.shape))
+            torch.mul(d.transpose(1, 2), factor, out=x.new_empty(x.shape))
             for d, factor, x in ((dq, 1 / _LOG2_E, query), (dk, scale, key), (dv, 1.0, value))
         ] + dstrips
 
@@ -235,7 +257,8 @@ def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBi
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Scaled dot-product attention on (B, N, heads, D) tensors."""
     # Chunks beat the fused operator once one head fills a chunk, and so runs through oneDNN.
-    if eager_on_cpu(query) and query.shape[1] > 362:
+    # In bfloat16, all products do.
+    if eager_on_cpu(query) and (query.shape[1] > 362 or query.dtype == torch.bfloat16):
         return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)

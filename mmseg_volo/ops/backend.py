@@ -14,8 +14,21 @@ from torch.utils._device import DeviceContext
 
 from mmseg_volo_lite.errors import UserError
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _HAS_TRITON = find_spec("triton") is not None
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+
+
+@cache
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU multiplies in bfloat16 itself. Emulating it is slower than float32."""
+    if not torch.backends.mkldnn.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False
+    return not _IS_X86 or torch.cpu._is_avx512_bf16_supported()
+
+
+_TUNED_TYPES: list[torch.dtype] = []
+if _IS_X86 and torch.backends.mkldnn.is_available():
+    _TUNED_TYPES = [torch.float32, torch.bfloat16] if cpu_has_bfloat16() else [torch.float32]
 
 
 def exporting() -> bool:
@@ -91,14 +104,8 @@ def uses_triton(x: Tensor) -> bool:
 
 
 def tuned_for_cpu(x: Tensor) -> bool:
-    """Whether to take the forms that pay only in float32 on an x86 CPU."""
-    return (
-        _HAS_ONEDNN
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and not exporting()
-    )
+    """Whether to take the forms that pay only on an x86 CPU, in a type that it multiplies fast."""
+    return x.is_cpu and compute_dtype(x) in _TUNED_TYPES and not exporting()
 
 
 def eager_on_cpu(x: Tensor) -> bool:
@@ -118,8 +125,10 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type that a matrix product of `x` would run in."""
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    device = "cpu" if x.is_cpu else x.device.type  # the name takes longer than all the rest
+    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return x.dtype
 
 
 def at_least_float32(x: Tensor) -> Tensor:

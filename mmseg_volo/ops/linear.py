@@ -1,7 +1,7 @@
-"""Matrix products. On an x86 CPU they go through oneDNN.
+"""Matrix products. On an x86 CPU they go through oneDNN, in float32 or bfloat16.
 
-PyTorch's default, MKL, runs at under half the speed on AMD processors, and oneDNN also applies an
-activation or a residual while the result is still in registers.
+PyTorch's default for float32, MKL, runs at under half the speed on AMD processors, and oneDNN also
+applies an activation or a residual while the result is still in registers.
 """
 
 from typing import Any
@@ -12,22 +12,39 @@ from torch import Tensor
 
 from mmseg_volo.ops.backend import compute_dtype, eager_on_cpu, needs_grad, tuned_for_cpu
 from mmseg_volo.ops.cpu.memory import PIECE, empty, is_large
+from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.recompute import cheap
 
 
+def packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """An (out, in) weight in this type and in oneDNN's own layout, which only `weighed` takes."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), 256)
+
+
 def _dense(weight: Tensor) -> Tensor:
-    """oneDNN is fast on row-major and column-major weights only."""
-    return weight if weight.t().is_contiguous() else weight.contiguous()
+    """oneDNN is fast on its own layout, and on row-major and column-major weights only."""
+    return weight if weight.is_mkldnn or weight.t().is_contiguous() else weight.contiguous()
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = "none") -> Tensor:
+def _ready(weight: Tensor, x: Tensor) -> Tensor:
+    """A layer's weight in the type of `x`. Predictions cast and pack it once."""
+    return prepared(packed, weight, x.dtype) if at_rest(weight) else weight.to(x.dtype)
+
+
+def weighed(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = "none") -> Tensor:
+    """`after(x @ weight.T + bias)` by oneDNN, for `tuned_for_cpu` tensors and without autograd.
+
+    Args:
+        after: "none", "relu", "gelu" or "sigmoid". It is applied in float32, before rounding.
+    """
     if torch.compiler.is_compiling():
-        return _opaque_onednn(x, weight, bias, after)
-    fused, weight = torch.ops.mkldnn._linear_pointwise, _dense(weight)
+        return _opaque_weighed(x, weight, bias, after)
+    fused, weight = torch.ops.mkldnn._linear_pointwise.default, _dense(weight)
     activation: tuple = (after, [], "none" if after == "gelu" else "")
-    if not is_large(x, x.numel() // x.shape[-1] * len(weight)):
+    width = weight.shape[0]
+    if not is_large(x, x.numel() // x.shape[-1] * width):
         return fused(x, weight, bias, *activation)
-    out, rows = empty(x, *x.shape[:-1], len(weight)), max(PIECE // len(weight), 256)
+    out, rows = empty(x, *x.shape[:-1], width), max(PIECE // width, 256)
     for piece, target in zip(x.flatten(0, -2).split(rows), out.flatten(0, -2).split(rows)):
         target.copy_(fused(piece, weight, bias, *activation))
     return out
@@ -35,26 +52,31 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = 
 
 # The compiler accepts oneDNN's own operator only with frozen weights.
 @torch.library.custom_op("mmseg_volo::linear", mutates_args=())
-def _opaque_onednn(x: Tensor, weight: Tensor, bias: Tensor | None, after: str) -> Tensor:
-    return _onednn(x, weight, bias, after)
+def _opaque_weighed(x: Tensor, weight: Tensor, bias: Tensor | None, after: str) -> Tensor:
+    return weighed(x, weight, bias, after)
 
 
-_opaque_onednn.register_fake(lambda x, weight, *rest: x.new_empty(*x.shape[:-1], weight.shape[0]))
+_opaque_weighed.register_fake(lambda x, weight, *rest: x.new_empty(*x.shape[:-1], weight.shape[0]))
+
+
+def _is_one_for_onednn(a: Tensor) -> bool:
+    return tuned_for_cpu(a) and a.shape[:-2].numel() == 1
 
 
 def product(a: Tensor, b: Tensor, plus: Tensor | None = None) -> Tensor:
-    """`a @ b + plus` for matrices or batches of them. Not for use under autograd."""
-    if not tuned_for_cpu(a) or (a.ndim == 3 and len(a) > 1):
+    """`a @ b + plus` for matrices or batches of them, of one type. Not for use under autograd."""
+    if not _is_one_for_onednn(a):
         return a @ b if plus is None else (a @ b).add_(plus)
     weight = b.reshape(b.shape[-2:]).t()
     if plus is None:
-        return _onednn(a, weight)
+        return weighed(a, weight)
     return torch.ops.mkldnn._linear_pointwise.binary(a, plus, _dense(weight), None, "add")
 
 
 def transposed_product(a: Tensor, b: Tensor) -> Tensor:
     """`a.mT @ b`. oneDNN needs a copy of the left side or of the result: take the smaller."""
-    if not tuned_for_cpu(a) or (a.ndim == 3 and len(a) > 1):
+    # In bfloat16 PyTorch calls oneDNN itself, and needs no copy.
+    if a.dtype != torch.float32 or not _is_one_for_onednn(a):
         return a.mT @ b
     (rows, left), right = a.shape[-2:], b.shape[-1]
     if is_large(a, rows * min(left, right)):
@@ -75,7 +97,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _onednn(x, weight, bias)
+        return weighed(x, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -98,29 +120,42 @@ def as_operand(x: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if not tuned_for_cpu(x):
-        return F.linear(as_operand(x), weight, bias)
-    if needs_grad(x, weight, bias):
+    x = as_operand(x)
+    if tuned_for_cpu(x) and not needs_grad(x, weight, bias):
+        return weighed(x, _ready(weight, x), bias)
+    if tuned_for_cpu(x) and x.dtype == torch.float32:
         return _Linear.apply(x, weight, bias)
-    return _onednn(x, weight, bias)
+    return F.linear(x, weight, bias)  # in bfloat16, PyTorch calls oneDNN itself
+
+
+def float32_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear` in float32, of an `x` in any type, for a weight that is `at_rest`."""
+    weight, rows = prepared(packed, weight, torch.float32), max(PIECE // x.shape[-1], 1)
+    parts = [weighed(part.float(), weight, bias) for part in x.flatten(0, -2).split(rows)]
+    return torch.cat(parts).view(*x.shape[:-1], -1)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`GELU(linear(x))`."""
+    x = as_operand(x)
     if tuned_for_cpu(x) and not needs_grad(x, weight, bias):
-        return _onednn(x, weight, bias, "gelu")
+        return weighed(x, _ready(weight, x), bias, "gelu")
     return cheap(F.gelu, linear(x, weight, bias))
 
 
 def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`ReLU(linear(x))`. Not for use under autograd."""
-    return (
-        _onednn(x, weight, bias, "relu") if tuned_for_cpu(x) else F.linear(x, weight, bias).relu_()
-    )
+    x = as_operand(x)
+    if tuned_for_cpu(x):
+        return weighed(x, _ready(weight, x), bias, "relu")
+    return F.linear(x, weight, bias).relu_()
 
 
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:
-    """`linear(x) * factor`, with `factor` of the result's shape."""
+    """`linear(x) * factor`, with `factor` of the result's shape and type."""
+    x = as_operand(x)
     if eager_on_cpu(x) and not needs_grad(x, weight, bias, factor):
-        return torch.ops.mkldnn._linear_pointwise.binary(x, factor, _dense(weight), bias, "mul")
+        weight = _dense(_ready(weight, x))
+        bias = None if bias is None else bias.to(x.dtype)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, factor, weight, bias, "mul")
     return cheap(torch.mul, linear(x, weight, bias), factor)

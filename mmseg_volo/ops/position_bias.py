@@ -6,6 +6,7 @@ runs on one table of (row offset, column offset), and each axis reads it through
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +15,12 @@ import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.backend import (
-    at_least_float32,
-    chunk_elements,
-    eager_on_cpu,
-    exporting,
-    inspected,
-)
+from mmseg_volo.ops.backend import at_least_float32, chunk_elements, exporting, inspected
 from mmseg_volo.ops.cpu.memory import constant
+from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.resample import bilinear_matrix, tap_tables
 
-_KNOWN_BYTES = 2**27
+_MOST_KEPT = 2**21  # elements in a block's strips: enough for a window of 512x512
 
 
 class BiasAxis(NamedTuple):
@@ -52,29 +48,36 @@ class PositionBias(NamedTuple):
 def bias_axis(size: int, grid: int, ratio: int, pretrain_grid: int, like: Tensor) -> BiasAxis:
     """The bias of `grid` queries and `grid // ratio` pooled keys, resized to `size` queries."""
     traced = exporting() or inspected()  # such tensors must not be kept
-    make = _bias_axis.__wrapped__ if traced else _bias_axis
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    return make(int(size), int(grid), ratio, pretrain_grid, like.device, dtype)
+    offsets, taps = (_offsets.__wrapped__, _taps.__wrapped__) if traced else (_offsets, _taps)
+    kind = like.device, torch.promote_types(like.dtype, torch.float32)
+    coordinates = offsets(int(grid), ratio, pretrain_grid, *kind)
+    return BiasAxis(coordinates, *taps(int(size), int(grid), ratio, *kind))
 
 
-@lru_cache(maxsize=64)
-def _bias_axis(
-    size: int, grid: int, ratio: int, pretrain_grid: int, device: torch.device, dtype: torch.dtype
-) -> BiasAxis:
+def _distinct_offsets(grid: int, ratio: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct offsets from a query to a key's centre, and which of them each pair has."""
     cells = grid // ratio
     first, end = np.arange(cells) * grid // cells, -(-np.arange(1, cells + 1) * grid // cells)
     offsets = np.arange(grid)[:, None] - (first + end - 1) / 2
-    distinct, entry = np.unique(offsets.ravel(), return_inverse=True)
-    distance = distinct * 8 / (pretrain_grid - 1)
-    coordinates = np.sign(distance) * np.log2(1 + np.abs(distance)) / 3
+    return np.unique(offsets.ravel(), return_inverse=True)
 
+
+@lru_cache(maxsize=64)
+def _offsets(
+    grid: int, ratio: int, pretrain_grid: int, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    distance = _distinct_offsets(grid, ratio)[0] * 8 / (pretrain_grid - 1)
+    return constant(np.sign(distance) * np.log2(1 + np.abs(distance)) / 3, device, dtype)
+
+
+@lru_cache(maxsize=64)
+def _taps(
+    size: int, grid: int, ratio: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    cells, entry = grid // ratio, _distinct_offsets(grid, ratio)[1]
     mix = sparse.kron(bilinear_matrix(grid, size), bilinear_matrix(cells, size // ratio), "csr")
     pairs, weight = (table.reshape(size, size // ratio, -1) for table in tap_tables(mix))
-    return BiasAxis(
-        constant(coordinates, device, dtype),
-        constant(entry[pairs], device, torch.int64),
-        constant(weight, device, dtype),
-    )
+    return constant(entry[pairs], device, torch.int64), constant(weight, device, dtype)
 
 
 class _AtSwitches(torch.autograd.Function):
@@ -119,29 +122,15 @@ def _tables(ys: Tensor, xs: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tens
     return (per_y * ys[:, None] + per_x * xs + offset + b2[..., None, None]).permute(3, 0, 1, 2)
 
 
-_known_tables: dict[tuple[bytes, ...], Tensor] = {}
-
-
-def _remembered_tables(*inputs: Tensor) -> Tensor:
-    """`_tables`, looked up by its inputs' values, so that no change to a weight goes unseen."""
-    key = tuple(x.numpy().tobytes() for x in inputs)
-    if (tables := _known_tables.get(key)) is None:
-        tables = _tables(*inputs).contiguous()
-        if sum(known.nbytes for known in [tables, *_known_tables.values()]) > _KNOWN_BYTES:
-            _known_tables.clear()
-        _known_tables[key] = tables
-    return tables
-
-
-def _read_columns(tables: Tensor, columns: BiasAxis) -> Tensor:
-    """(xs, ..., ys) tables to (..., ys, W, key columns) strips."""
-    index, weight = columns.index.flatten(0, 1), columns.weight.flatten(0, 1)
+def _read_columns(tables: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """(xs, ..., ys) tables to (..., ys, W, key columns) strips, through a `BiasAxis`'s taps."""
+    pairs, index, weight = index.shape[:2], index.flatten(0, 1), weight.flatten(0, 1)
     entries = tables.flatten(1).contiguous()
     if exporting() or inspected():
         strips = (entries[index] * weight[..., None]).sum(1)
     else:
         strips = F.embedding_bag(index, entries, mode="sum", per_sample_weights=weight)
-    return strips.t().contiguous().view(*tables.shape[1:], *columns.index.shape[:2])
+    return strips.t().contiguous().view(*tables.shape[1:], *pairs)
 
 
 def position_bias(
@@ -150,17 +139,34 @@ def position_bias(
     """One block's bias, from an MLP that maps (offsets, 2) coordinates to (offsets, heads)."""
     offsets = torch.stack(torch.meshgrid(rows.coordinates, columns.coordinates, indexing="ij"), 2)
     table = at_least_float32(mlp(offsets.flatten(0, 1))).unflatten(0, offsets.shape[:2])
-    return PositionBias(_read_columns(table.permute(1, 2, 0), columns), rows.index, rows.weight)
+    strips = _read_columns(table.permute(1, 2, 0), columns.index, columns.weight)
+    return PositionBias(strips, rows.index, rows.weight)
+
+
+def _stacked_tables(*tensors: Tensor) -> Tensor:
+    """`_tables`, from the four tensors of each MLP in turn, and then `ys` and `xs`."""
+    *mlps, ys, xs = tensors
+    stacked = (at_least_float32(torch.stack(mlps[part::4])) for part in range(4))
+    return _tables(ys, xs, *stacked).contiguous()
+
+
+def _strips(*tensors: Tensor) -> Tensor:
+    """From the arguments of `_stacked_tables`, and then the columns' `index` and `weight`."""
+    *of_tables, index, weight = tensors
+    return _read_columns(prepared(_stacked_tables, *of_tables), index, weight)
 
 
 @torch.compiler.disable
-def _strips(rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]]) -> Tensor:
-    stacked = (at_least_float32(torch.stack(tensors)) for tensors in zip(*mlps))
-    at_rest = eager_on_cpu(rows.weight) and not torch.is_grad_enabled()
-    tables = (_remembered_tables if at_rest else _tables)(
-        rows.coordinates, columns.coordinates, *stacked
-    )
-    return _read_columns(tables, columns)
+def _strips_of(rows: BiasAxis, columns: BiasAxis, mlps: Sequence[Sequence[Tensor]]) -> Tensor:
+    tensors = [*chain(*mlps), rows.coordinates, *columns]
+    if _strips_size(rows, columns, mlps[0]) > _MOST_KEPT:
+        return _strips(*tensors)
+    return prepared(_strips, *tensors)
+
+
+def _strips_size(rows: BiasAxis, columns: BiasAxis, mlp: Sequence[Tensor]) -> int:
+    heads = len(mlp[3])
+    return heads * len(rows.coordinates) * columns.index.shape[:2].numel()
 
 
 def position_biases(
@@ -170,8 +176,9 @@ def position_biases(
 
     Small ones are made several at once, since their cost is in the number of operators.
     """
-    each = len(mlps[0][3]) * len(rows.coordinates) * columns.index.shape[:2].numel()
-    count = 1 if exporting() else max(chunk_elements(rows.weight, on_cpu=2**22) // each // 8, 1)
+    count = chunk_elements(rows.weight, on_cpu=2**22) // _strips_size(rows, columns, mlps[0]) // 8
+    if count < 1 or exporting() or at_rest(rows.weight):  # at rest, each is kept for any size
+        count = 1
     for first in range(0, len(mlps), count):
-        for strips in _strips(rows, columns, mlps[first : first + count]).unbind():
+        for strips in _strips_of(rows, columns, mlps[first : first + count]).unbind():
             yield PositionBias(strips, rows.index, rows.weight)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from mmseg_volo.ops.cpu.prepared import forget_prepared
 from mmseg_volo_lite.errors import UserError
 
 
@@ -101,6 +102,7 @@ def keep_less(fn: Callable[..., Tensor], *args: object) -> Tensor:
     """`fn(*args)`, with the `cheap` tensors in it released when it returns."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return fn(*args)  # the compiler makes these choices itself
+    forget_prepared()
     with _recording():
         return fn(*args)
 

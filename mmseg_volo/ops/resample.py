@@ -146,12 +146,23 @@ def resize_bicubic(x: Tensor, size: tuple[int, ...]) -> Tensor:
     return _bicubic_map(x.shape[2], size[1])(_bicubic_map(x.shape[1], size[0])(x, 1), 2)
 
 
+@lru_cache(maxsize=8)
+def _bilinear_of_pixels(
+    size_in: tuple[int, ...], size_out: tuple[int, ...], align_corners: bool
+) -> AxisMap:
+    rows, columns = (bilinear_matrix(*sides, align_corners) for sides in zip(size_in, size_out))
+    return AxisMap(sparse.kron(rows, columns, "csr"))
+
+
 def resize(x: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
     """Bilinear resizing of (B, H, W, C) to `size`, in the type of `x`."""
     if tuple(x.shape[1:3]) == tuple(size):
         return x
     if tracing():
         return _interpolate(x, size, mode="bilinear", align_corners=align_corners)
+    if x.is_cpu:  # one step rounds once, and is as fast as two
+        both = _bilinear_of_pixels(tuple(x.shape[1:3]), tuple(size), align_corners)
+        return both(x.flatten(1, 2), 1).unflatten(1, size)
     x = bilinear_map(x.shape[1], size[0], align_corners)(x, 1)
     return bilinear_map(x.shape[2], size[1], align_corners)(x, 2)
 

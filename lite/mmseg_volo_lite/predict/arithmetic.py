@@ -57,6 +57,16 @@ class Arithmetic:
             np.maximum(highest, own, out=highest)
         return best.T
 
+    def contenders(self, scores: Array) -> Array | None:
+        """The classes that can win in a weighted mean of these cells, or None to try them all.
+
+        A class cannot if its highest score is below another's lowest.
+        """
+        if scores.shape[2] <= _FEW_CLASSES:
+            return None
+        cells = self.to_numpy(scores).reshape(-1, scores.shape[2])
+        return np.flatnonzero(~(cells.max(0) < cells.min(0).max()))  # a NaN keeps them all
+
     def softmax(self, scores: Array) -> Array:
         powers = np.exp(scores - scores.max(2, keepdims=True))
         return powers / powers.sum(2, keepdims=True)

@@ -64,10 +64,13 @@ class ScoreField:
             self._strips[max(self._strips) + 1] = next(self._coming)
         return self._strips[index]
 
-    def _narrow_band(self, top: int, bottom: int) -> Array:
-        """These rows, with their columns still to be resized."""
-        matrix = self._rows[top:bottom]
-        strip_numbers, cells = np.divmod(np.unique(matrix.indices), self._cells)
+    def _sources(self, top: int, bottom: int) -> tuple[np.ndarray, Array]:
+        """The arguments of `mix_rows` for these rows: weights, and the rows of cells they mix."""
+        # From the matrix's own arrays: slicing it would take longer than a small band's scores.
+        starts = self._rows.indptr[top : bottom + 1]
+        terms = slice(starts[0], starts[-1])
+        sources, shares = self._rows.indices[terms], self._rows.data[terms]
+        strip_numbers, cells = np.divmod(np.unique(sources), self._cells)
         parts, used = [], []
         for number in np.unique(strip_numbers):
             own = cells[strip_numbers == number]
@@ -77,15 +80,25 @@ class ScoreField:
             self._strips = {n: x for n, x in self._strips.items() if n >= strip_numbers[0]}
         source = self.arithmetic.join(parts, 0) if len(parts) > 1 else parts[0]
         self._checksum = self._checksum + self.arithmetic.total(source)
-        return self.arithmetic.mix_rows(matrix[:, np.concatenate(used)].toarray(), source)
+        weights = np.zeros((len(starts) - 1, len(source)))
+        targets = np.arange(len(weights)).repeat(np.diff(starts))
+        weights[targets, np.searchsorted(np.concatenate(used), sources)] = shares
+        return weights, source
 
     def band(self, top: int, bottom: int) -> Array:
         """(bottom - top, W, classes), in float32."""
-        return self.arithmetic.widen(self._narrow_band(top, bottom), self._columns)
+        narrow = self.arithmetic.mix_rows(*self._sources(top, bottom))
+        return self.arithmetic.widen(narrow, self._columns)
 
     def best_classes(self, top: int, bottom: int) -> Array:
         """(bottom - top, W)."""
-        return self.arithmetic.widened_best_class(self._narrow_band(top, bottom), self._columns)
+        weights, cells = self._sources(top, bottom)
+        classes = self.arithmetic.contenders(cells)
+        narrow = self.arithmetic.mix_rows(
+            weights, cells if classes is None else cells[..., classes]
+        )
+        best = self.arithmetic.widened_best_class(narrow, self._columns)
+        return best if classes is None else classes[best]
 
     def check_finite(self) -> None:
         """Raise if any band so far was made from a NaN or an infinity."""

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmseg_volo.deploy.graph.builder import Value
-from mmseg_volo.layers.fused import running_affine
+from mmseg_volo.layers import fused
 
 Size = tuple[Value, Value]  # height and width
 
@@ -43,9 +43,10 @@ def folded(conv: Any, norm: nn.Module | None) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of one convolution that equals `conv` followed by a BatchNorm."""
     if norm is None:
         return conv.weight, conv.bias
-    scale, shift = running_affine(norm)
-    bias = shift if conv.bias is None else shift + scale * conv.bias
-    return conv.weight * scale[:, None, None, None], bias
+    weight, shift = fused.folded(conv.weight, norm)
+    if conv.bias is None:
+        return weight, shift
+    return weight, shift + fused.folded(conv.bias, norm)[0]
 
 
 def convolve(planes: Value, conv: Any, norm: nn.Module | None = None) -> Value:

@@ -5,16 +5,9 @@ import torch
 from torch import Tensor
 
 from mmseg_volo.deploy.graph.builder import Value
+from mmseg_volo.ops.cpu.winograd import algorithm
 
-# F(4, 3) along one axis (Lavin and Gray, arXiv 1509.09308).
-# fmt: off
-_INPUT = np.array([[4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0],
-                   [0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1]])
-_KERNEL_AXIS = np.array([[1/4, 0, 0], [-1/6, -1/6, -1/6], [-1/6, 1/6, -1/6],
-                         [1/24, 1/12, 1/6], [1/24, -1/12, 1/6], [0, 0, 1]])
-_OUTPUT = np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0],
-                    [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]])
-# fmt: on
+_INPUT, _KERNEL_AXIS, _OUTPUT = algorithm(torch.float32)  # F(4, 3)
 
 
 def _on_both_axes(transform: np.ndarray) -> np.ndarray:
@@ -43,7 +36,7 @@ def winograd_conv(x: Value, weight: Tensor) -> Value:
 
     tiles = graph.constant(_on_both_axes(_INPUT)) @ _tiles(x, down, across).reshape(0, 0, -1)
     products = tiles.reshape(0, 0, -1, in_channels) @ graph.exact(kernel)
-    outputs = graph.constant(_on_both_axes(_OUTPUT)) @ products.reshape(0, 0, -1)
+    outputs = graph.constant(_on_both_axes(_OUTPUT.T)) @ products.reshape(0, 0, -1)
 
     row, column = height.arange().unsqueeze(1), width.arange()
     place_in_tile = row.op("Mod", 4) * 4 + column.op("Mod", 4)
