@@ -7,17 +7,13 @@ import platform
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def is_tuned_by_user() -> bool:
-    """Whether glibc's own variables say how much freed memory to keep."""
-    return any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
-
-
 def keep_freed_memory() -> None:
     """Have glibc hold on to 1 GiB of freed heap, unless its own variables say otherwise.
 
     Fresh pages cost a CPU more than the arithmetic that is done in them.
     """
-    if not is_tuned_by_user() and platform.libc_ver()[0] == "glibc":
+    is_tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
+    if not is_tuned and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc takes
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mmseg_volo.backbones.base import Block, Stage, add_branch
 from mmseg_volo.layers.fused import layer_norm
+from mmseg_volo.ops.backend import eager_on_cpu
+from mmseg_volo.ops.cpu.memory import reserve_room
 from mmseg_volo.ops.linear import as_operand
 from mmseg_volo.ops.recompute import keep_less
 
@@ -30,6 +32,8 @@ def run_stage(
     stage: Stage, x: Tensor, attention: Branch, mlp: Branch, *contexts: Iterable, with_cp: bool
 ) -> Tensor:
     """Each of `contexts` gives every attention a further argument, made outside its block."""
+    if eager_on_cpu(x):
+        reserve_room()
     for block, *context in zip(stage, *contexts):
         # Gates are drawn out here, so that blocks with different rates share one compiled graph.
         arguments = (x, block.draw_gates(x), attention, mlp, *context)

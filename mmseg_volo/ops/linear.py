@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.ops.backend import compute_dtype, eager_on_cpu, needs_grad, tuned_for_cpu
-from mmseg_volo.ops.cpu.memory import PIECE, empty, is_large
+from mmseg_volo.ops.cpu.memory import PIECE
 from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.recompute import cheap
 
@@ -41,13 +41,7 @@ def weighed(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = 
         return _opaque_weighed(x, weight, bias, after)
     fused, weight = torch.ops.mkldnn._linear_pointwise.default, _dense(weight)
     activation: tuple = (after, [], "none" if after == "gelu" else "")
-    width = weight.shape[0]
-    if not is_large(x, x.numel() // x.shape[-1] * width):
-        return fused(x, weight, bias, *activation)
-    out, rows = empty(x, *x.shape[:-1], width), max(PIECE // width, 256)
-    for piece, target in zip(x.flatten(0, -2).split(rows), out.flatten(0, -2).split(rows)):
-        target.copy_(fused(piece, weight, bias, *activation))
-    return out
+    return fused(x, weight, bias, *activation)
 
 
 # The compiler accepts oneDNN's own operator only with frozen weights.
@@ -79,10 +73,6 @@ def transposed_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != torch.float32 or not _is_one_for_onednn(a):
         return a.mT @ b
     (rows, left), right = a.shape[-2:], b.shape[-1]
-    if is_large(a, rows * min(left, right)):
-        step = max(PIECE // min(left, right), 1)
-        first, *rest = map(transposed_product, a.split(step, -2), b.split(step, -2))
-        return sum(rest, first)
     if rows * left <= right * (rows + left):
         return product(_transposed(a), b)
     return _transposed(product(_transposed(b), a))

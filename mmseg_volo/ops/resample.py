@@ -11,7 +11,7 @@ from scipy import sparse
 from torch import Tensor
 
 from mmseg_volo.ops.backend import exporting, tracing
-from mmseg_volo.ops.cpu.memory import PIECE, constant, empty, is_large
+from mmseg_volo.ops.cpu.memory import constant
 from mmseg_volo_lite.images.resizing import bilinear_matrix
 
 
@@ -37,24 +37,13 @@ class SparseProduct:
 
     def __init__(self, matrix: sparse.csr_array, device: torch.device, dtype: torch.dtype) -> None:
         self._columns = constant(matrix.indices, device, torch.int32)
-        self._starts = constant(matrix.indptr, device, torch.int32)
+        self._starts = constant(matrix.indptr[:-1], device, torch.int32)
         self._weights = constant(matrix.data, device, dtype)
 
-    def _part(self, rows: Tensor, starts: Tensor, terms: slice) -> Tensor:
-        columns, weights = self._columns[terms], self._weights[terms]
-        return F.embedding_bag(columns, rows, starts, mode="sum", per_sample_weights=weights)
-
     def __call__(self, rows: Tensor) -> Tensor:
-        count, width = len(self._starts) - 1, rows.shape[1]
-        if not is_large(rows, count * width):
-            return self._part(rows, self._starts[:-1], slice(None))
-        out, step = empty(rows, count, width), max(PIECE // width, 1)
-        for top in range(0, count, step):
-            starts = self._starts[top : top + step + 1]
-            out[top : top + step] = self._part(
-                rows, starts[:-1] - starts[0], slice(starts[0], starts[-1])
-            )
-        return out
+        return F.embedding_bag(
+            self._columns, rows, self._starts, mode="sum", per_sample_weights=self._weights
+        )
 
 
 class AxisMap:

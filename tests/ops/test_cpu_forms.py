@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from mmseg_volo.ops.attention import self_attention
 from mmseg_volo.ops.conv import conv3x3_of_pyramid, to_pixels, to_planes
-from mmseg_volo.ops.cpu import memory
 from mmseg_volo.ops.cpu.winograd import winograd_conv
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.recompute import cheap, keep_less
@@ -93,11 +92,3 @@ def test_cheap_tensors_are_made_again_instead_of_kept():
     (grad,) = torch.autograd.grad(out.sum(), weight)
     assert len(calls) == 2
     torch.testing.assert_close(grad, (x + x.square()).t() @ torch.ones(4, 4))
-
-
-def test_a_large_buffer_is_not_handed_out_while_a_view_of_it_lives():
-    like = torch.zeros(())
-    view = memory.empty(like, 2**23).fill_(1)[5:9]
-    for _ in range(3):
-        memory.empty(like, 2**23).fill_(2)
-    assert view.tolist() == [1] * 4

@@ -1,22 +1,16 @@
-"""Memory that outlives a call: constants, and buffers that spare a CPU its page faults."""
+"""Memory that outlives a call: constants, and room that spares a CPU its page faults."""
 
-import math
-import sys
-import threading
+import platform
+from contextlib import suppress
+from functools import cache
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmseg_volo.ops.backend import tuned_for_cpu
-from mmseg_volo_lite.allocator import is_tuned_by_user
-
-_MAPPED_BYTES = 2**25  # glibc maps blocks from this size afresh each time
 PIECE = 2**21  # elements in a temporary that stays in cache
-_KEPT_BYTES = 2**30
-_pool: list[np.ndarray] = []
-_pool_lock = threading.Lock()
+_BLOCK, _ROOM = 2**24, 2**30  # bytes
 _constants: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
@@ -33,34 +27,16 @@ def live_constants() -> list[Tensor]:
     return list(_constants.values())
 
 
-def is_large(like: Tensor, elements: int) -> bool:
-    """Whether so many elements of this type would get fresh pages each time."""
-    if torch.compiler.is_compiling():
-        return False
-    return like.itemsize * elements >= _MAPPED_BYTES - 2**12 and tuned_for_cpu(like)
+@cache
+def reserve_room() -> np.ndarray | None:
+    """Leave a gap in glibc's heap, where maps come and go without getting fresh pages each time.
 
-
-def _take_buffer(count: int) -> np.ndarray:
-    with _pool_lock:
-        # A buffer is idle when only the pool, and this very call, refer to it.
-        idle = [i for i in range(len(_pool)) if sys.getrefcount(_pool[i]) == 2]
-        if fitting := [i for i in idle if count <= len(_pool[i]) <= 2 * count]:
-            return _pool[min(fitting, key=lambda i: len(_pool[i]))][:count]
-        buffer = np.empty(count, np.uint8)
-        if not is_tuned_by_user():
-            _pool.append(buffer)
-            while sum(kept.nbytes for kept in _pool) > _KEPT_BYTES // 2:
-                del _pool[0]
-        return buffer
-
-
-def empty(like: Tensor, *shape: int) -> Tensor:
-    """`like.new_empty(shape)`. Blocks too large for glibc to reuse are reused here."""
-    if not is_large(like, count := math.prod(shape)):
-        return like.new_empty(shape)
-    size = count * like.itemsize
-    spare = _take_buffer(size + 64)
-    aligned = -spare.ctypes.data % 64
-    # Made in its shape, since autograd lets no one modify a view that a `Function` returns.
-    integers = spare[aligned : aligned + size].view(f"i{like.itemsize}").reshape(shape)
-    return torch.from_numpy(integers).view(like.dtype)
+    glibc hands free memory back only from the top of its heap, so one block is held above the gap.
+    This changes no setting of the allocator, and pages take up memory only once they are used.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        with suppress(MemoryError):
+            np.empty(_BLOCK + 2**20, np.uint8)  # once this is freed, such blocks are on the heap
+            blocks = [np.empty(_BLOCK, np.uint8) for _ in range(_ROOM // _BLOCK)]
+            return max(blocks, key=lambda block: block.ctypes.data)
+    return None

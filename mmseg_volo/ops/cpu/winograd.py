@@ -15,7 +15,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from mmseg_volo.ops.cpu.memory import constant, empty
+from mmseg_volo.ops.cpu.memory import constant
 from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.linear import packed, product, transposed_product, weighed
 from mmseg_volo.ops.resample import SparseProduct
@@ -122,7 +122,7 @@ def _bands(x: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor, _Transforms
 
 
 def _kernels(weight: Tensor, dtype: torch.dtype, flipped: bool = False) -> list[Tensor]:
-    """(out, in, 3, 3) to one (out, in) for each product, in parts that the allocator can reuse."""
+    """(out, in, 3, 3) to one (out, in) for each product, a few at a time."""
     transform, taps = _kernel_transform(dtype), weight.reshape(-1, 9).t().float()
     parts = (transform.flip(1) if flipped else transform).split(12)
     return [k for part in parts for k in product(part, taps).to(dtype).view(-1, *weight.shape[:2])]
@@ -136,7 +136,7 @@ def _convolve(x: Tensor, kernels: list[Tensor], bias: Tensor | None = None) -> T
     """`kernels` are one (out, in) for each product."""
     channels = kernels[0].shape[0]
     biases = [None] * len(kernels) if bias is None else torch.outer(_bias_shares(x.dtype), bias)
-    out = empty(x, *x.shape[:3], channels)
+    out = x.new_empty(*x.shape[:3], channels)
     for place, tiles, transforms in _bands(x):
         mixed = tiles if channels == x.shape[3] else x.new_empty(*tiles.shape[:2], channels)
         for source, kernel, share, target in zip(tiles, kernels, biases, mixed):
@@ -147,7 +147,7 @@ def _convolve(x: Tensor, kernels: list[Tensor], bias: Tensor | None = None) -> T
 
 def _weight_grad(x: Tensor, grad: Tensor) -> Tensor:
     transform = _kernel_transform(x.dtype)
-    kernels = empty(transform, len(transform), grad.shape[3], x.shape[3]).zero_()
+    kernels = transform.new_zeros(len(transform), grad.shape[3], x.shape[3])
     for place, inputs, transforms in _bands(x):
         outputs = transforms.output_grads(grad[place].flatten(0, 2).contiguous())
         for kernel, left, right in zip(kernels, outputs.chunk(len(kernels)), inputs):
