@@ -4,7 +4,7 @@ import io
 import warnings
 from pathlib import Path
 
-from benchmarks import around, chart, gpu, models, traffic
+from benchmarks import around, chart, exported, gpu, models, serving, traffic
 from mmseg_volo_lite.tables import table_text
 
 USUAL = [
@@ -16,14 +16,15 @@ USUAL = [
     around.scoring,
     around.whole_runs,
 ]
-GROUPS = {group.__name__: group for group in (*USUAL, models.compiled, gpu.gpu, traffic.traffic)}
+ON_REQUEST = [serving.serving, exported.exported, models.compiled, gpu.gpu, traffic.traffic]
+GROUPS = {group.__name__: group for group in USUAL + ON_REQUEST}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Ours beside a baseline.")
 parser.add_argument(
     "groups",
     nargs="*",
     metavar="GROUP",
-    help=f"any of {', '.join(GROUPS)} (default: all but the last three)",
+    help=f"any of {', '.join(GROUPS)} (default: all but the last five)",
 )
 parser.add_argument("--chart", type=Path, help="also draw the ratios in this image file")
 args = parser.parse_args()

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from mmengine.structures import PixelData
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.baseline import build
 from benchmarks.timing import Row, take_turns
 from mmseg_volo.models.acceleration import autocast, compile_blocks
+from mmseg_volo.ops import backend
 from mmseg_volo.ops.linear import product
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -73,7 +75,9 @@ def multiply_adds(run: Callable[[], Any]) -> int:
             2 * sum(rest[-1][:2]) * math.prod(w[1:] + grad)
         ),
     }
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    # A counter would otherwise be shown the plain forms.
+    unseen = patch.object(backend, "_operators_are_intercepted", lambda: False)
+    with unseen, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         run()
     return counter.get_total_flops() // 2
 
@@ -108,7 +112,7 @@ def compiled() -> Iterator[Row]:
 
 
 def bfloat16() -> Iterator[Row]:
-    for name in PAIRS[1::2]:
+    for name in PAIRS:
         images, errors = torch.randn(1, 3, 256, 256, device=DEVICE), []
         for stock in True, False:
             with torch.no_grad():
@@ -116,7 +120,8 @@ def bfloat16() -> Iterator[Row]:
                 with autocast("bfloat16", DEVICE):
                     errors.append(100 * ((model(images) - exact).norm() / exact.norm()).item())
         yield Row(f"bf16 logits' distance from fp32 {name}", errors[0], errors[1], "%")
-        yield _race(name, train=False, amp=True)
+    for name in PAIRS:
+        yield _race(name, train=True, amp=True)
 
 
 def _peak_gib(name: str, side: str) -> float:

@@ -1,5 +1,6 @@
 import shutil
 from itertools import chain
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,4 +40,10 @@ def test_batches_avoid_shared_memory_that_is_too_small(free, is_shared, monkeypa
     loader = DataLoader(images, num_workers=1, collate_fn=list)
     batches = list(read_ahead(loader, [[Draw(2), Draw(0)], [Draw(1)]]))
     assert [[int(x["inputs"].max()) for x in batch] for batch in batches] == [[2, 0], [1]]
-    assert batches[0][0]["inputs"].is_shared() == is_shared
+    address = batches[0][0]["inputs"].data_ptr()
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(part, 16) for part in line.split()[0].split("-"))
+        if start <= address < end:
+            assert ("/dev/shm" in line) == is_shared
+    batches[0][0]["inputs"] += 1  # each is writable, and has memory of its own
+    assert int(batches[0][1]["inputs"].max()) == 0

@@ -116,3 +116,18 @@ def test_the_public_classes_are_mmsegmentations(name):
     meta = public_scheme(name).to_meta()
     assert list(meta["classes"]) == [label.strip() for label in get_classes(name)]
     assert meta["palette"] == get_palette(name)
+
+
+@given(st.integers(21, 60), st.floats(0, 4), st.booleans())
+def test_leaving_out_classes_that_cannot_win_changes_no_pixel(classes, spread, in_numpy):
+    cells = torch.randn(9, 12, classes) + spread * torch.randn(classes)
+    rows, columns = (
+        Axis(length=side, window=side, stride=side, padded_window=side, out_length=side)
+        for side in (36, 48)
+    )
+    arithmetic = Arithmetic() if in_numpy else TorchArithmetic(torch.device("cpu"))
+    field = ScoreField([cells.numpy() if in_numpy else cells], rows, columns, arithmetic)
+    mask = np.concatenate([field.best_classes(top, top + 5) for top in range(0, 36, 5)])
+    full = F.interpolate(cells.permute(2, 0, 1)[None], (36, 48), mode="bilinear")[0]
+    chosen = full.gather(0, torch.from_numpy(mask).long()[None])[0]
+    assert (full.amax(0) - chosen).max() < 1e-5
