@@ -2,6 +2,8 @@
 
 import torch
 
+from benchmarks.baseline import build
+
 
 def distance(got, want):
     return ((got.double() - want.double()).norm() / want.double().norm().clamp_min(1e-3)).item()
@@ -34,3 +36,13 @@ def assert_same(ours, judge, inputs, tolerance=2e-5):
 
 def leaves(*shapes, device="cpu", dtype=torch.float32):
     return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def small_model(kind):
+    """TransNeXt with SegFormer's head, or VOLO with a UperNet head wide enough for Winograd."""
+    if kind == "transnext":
+        return build("demo")
+    widths = [64, 128, 128, 128]
+    options = {"backbone.arch": "pico", "neck.in_channels": widths, "auxiliary_head": None}
+    options |= {"decode_head.in_channels": widths, "decode_head.channels": 256}
+    return build("volo_upernet_ade20k", options={f"model.{k}": x for k, x in options.items()})

@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.baseline import build
 from mmseg_volo.models import acceleration
 from mmseg_volo.ops.attention import self_attention
 from mmseg_volo.ops.backend import cpu_has_bfloat16
@@ -13,7 +12,7 @@ from mmseg_volo.ops.cpu.winograd import winograd_conv
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
-from tests.judging import assert_same, distance, leaves
+from tests.judging import assert_same, distance, leaves, small_model
 
 needs_bfloat16 = pytest.mark.skipif(not cpu_has_bfloat16(), reason="needs a CPU with bfloat16")
 sizes = st.tuples(st.integers(1, 23), st.integers(1, 23))
@@ -73,9 +72,9 @@ def test_self_attention_in_bfloat16(tokens):
 
 
 @needs_bfloat16
-@pytest.mark.parametrize("name", ["demo", "quickstart"])
+@pytest.mark.parametrize("name", ["transnext", "volo"])
 def test_gradients_in_bfloat16_are_as_close_as_the_plain_forms(name, monkeypatch):
-    model, images = build(name), torch.randn(4, 3, 96, 128)
+    model, images = small_model(name), torch.randn(4, 3, 96, 128)
 
     def gradients(amp):
         with torch.autocast("cpu", torch.bfloat16, amp):

@@ -7,11 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.baseline import build
 from mmseg_volo.ops.backend import tuned_for_cpu
 from mmseg_volo.ops.cpu.prepared import prepared
 from mmseg_volo.ops.linear import linear
-from tests.judging import distance
+from tests.judging import distance, small_model
 
 pytestmark = pytest.mark.skipif(not tuned_for_cpu(torch.zeros(1)), reason="needs an x86 CPU")
 
@@ -70,9 +69,9 @@ def test_a_result_is_kept_until_any_argument_changes_or_the_weight_dies():
     assert kept() is None
 
 
-@pytest.mark.parametrize("name", ["demo", "quickstart"])
+@pytest.mark.parametrize("name", ["transnext", "volo"])
 def test_predictions_follow_training_and_swapped_weights(name, monkeypatch):
-    model, images = build(name), torch.randn(2, 3, 64, 96)
+    model, images = small_model(name), torch.randn(2, 3, 64, 96)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
 
     def train():
