@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baseline import build
 from benchmarks.timing import Row, take_turns
+from mmseg_volo.layers import forms
 from mmseg_volo.models.acceleration import autocast, compile_blocks
 from mmseg_volo.ops import backend
 from mmseg_volo.ops.linear import product
@@ -76,8 +77,11 @@ def multiply_adds(run: Callable[[], Any]) -> int:
         ),
     }
     # A counter would otherwise be shown the plain forms.
-    unseen = patch.object(backend, "_operators_are_intercepted", lambda: False)
-    with unseen, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    with (
+        patch.object(backend, "_operators_are_intercepted", lambda: False),
+        patch.object(forms, "everything_is_observed", lambda: False),
+        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+    ):
         run()
     return counter.get_total_flops() // 2
 
