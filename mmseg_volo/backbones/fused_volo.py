@@ -47,7 +47,7 @@ def _stem(stem: Stem, x: Tensor) -> Tensor:
         return torch.cat([_stem(stem, image) for image in x.split(1)])
     for conv, norm in zip(convs, norms):
         if is_fixed:
-            x = conv_at_rest(x, *folded(conv.weight, norm), conv.stride, conv.padding, "relu")
+            x = conv_at_rest(x, *folded(conv.weight, norm), conv.stride, conv.padding).relu_()
         else:
             x = batch_norm_relu(convolve(x, conv), norm)
     return convolve(x, stem.proj)

@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import shutil
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -17,16 +18,16 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 _SHARED_MEMORY = "/dev/shm"
-_ALIGNMENT = 64
+_ALIGNMENT, _SMALL = 64, 4096  # bytes
 
 
 class _TensorsAsArrays(pickle.Pickler):
     """Unlike tensors, arrays hand over their memory without a copy."""
 
     def reducer_override(self, value: Any) -> Any:
-        is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided
-        if is_plain and not value.requires_grad and value.dtype != torch.bfloat16:
-            return torch.from_numpy, (value.numpy(),)
+        if type(value) is Tensor:
+            with suppress(TypeError, RuntimeError):  # NumPy has no such array
+                return torch.from_numpy, (value.numpy(),)
         return NotImplemented
 
 
@@ -48,7 +49,15 @@ class _Parcel:
 
     def __init__(self, content: Any, workers: int) -> None:
         stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        _TensorsAsArrays(stream, protocol=5, buffer_callback=buffers.append).dump(content)
+
+        def stays_in_stream(buffer: pickle.PickleBuffer) -> bool:
+            # Whoever keeps a small array, such as metadata, must not hold the whole block.
+            if len(buffer.raw()) < _SMALL:
+                return True
+            buffers.append(buffer)
+            return False
+
+        _TensorsAsArrays(stream, protocol=5, buffer_callback=stays_in_stream).dump(content)
         parts = [buffer.raw() for buffer in buffers]
         rooms = (len(part) + -len(part) % _ALIGNMENT for part in parts)
         *starts, size = accumulate(rooms, initial=_ALIGNMENT)  # never empty

@@ -15,7 +15,7 @@ from mmseg_volo.layers.forms import BATCH_NORMS
 from mmseg_volo.layers.fused import batch_norm_relu, can_fold, folded, layer_norm
 from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
 from mmseg_volo.ops.cpu.prepared import at_rest, prepared
-from mmseg_volo.ops.linear import float32_linear, linear, linear_relu
+from mmseg_volo.ops.linear import float32_linear, linear
 from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
 
@@ -43,7 +43,7 @@ def _is_foldable(module: ConvModule) -> bool:
 def _pointwise(module: ConvModule, x: Tensor) -> Tensor:
     weight = module.conv.weight.flatten(1)
     if _is_foldable(module):
-        return linear_relu(x, *folded(weight, module.norm))
+        return linear(x, *folded(weight, module.norm)).relu_()
     return _finish(module, cheap(linear, x, weight))
 
 
@@ -134,7 +134,7 @@ def segformer_head(head: SegformerHead, inputs: Sequence[Tensor]) -> Tensor:
 
 def _by_output_pixel(weight: Tensor) -> Tensor:
     """A transposed convolution's (in, out, 2, 2) weight as a linear layer's, (4 * out, in)."""
-    return weight.permute(2, 3, 1, 0).flatten(0, 2)
+    return weight.permute(2, 3, 1, 0).clone(memory_format=torch.contiguous_format).flatten(0, 2)
 
 
 def _neck_level(neck: Any, level: int, x: Tensor) -> Tensor:

@@ -31,17 +31,22 @@ def _ready(weight: Tensor, x: Tensor) -> Tensor:
     return prepared(packed, weight, x.dtype) if at_rest(weight) else weight.to(x.dtype)
 
 
+def as_bias(bias: Tensor | None) -> Tensor | None:
+    """oneDNN adds a float32 bias to a product of any type."""
+    return bias if bias is None or bias.dtype == torch.float32 else bias.float()
+
+
 def weighed(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = "none") -> Tensor:
     """`after(x @ weight.T + bias)` by oneDNN, for `tuned_for_cpu` tensors and without autograd.
 
     Args:
-        after: "none", "relu", "gelu" or "sigmoid". It is applied in float32, before rounding.
+        after: "none" or "gelu", which is applied before rounding. Its ReLU would hide NaNs.
     """
     if torch.compiler.is_compiling():
         return _opaque_weighed(x, weight, bias, after)
     fused, weight = torch.ops.mkldnn._linear_pointwise.default, _dense(weight)
     activation: tuple = (after, [], "none" if after == "gelu" else "")
-    return fused(x, weight, bias, *activation)
+    return fused(x, weight, as_bias(bias), *activation)
 
 
 # The compiler accepts oneDNN's own operator only with frozen weights.
@@ -131,14 +136,6 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if tuned_for_cpu(x) and not needs_grad(x, weight, bias):
         return weighed(x, _ready(weight, x), bias, "gelu")
     return cheap(F.gelu, linear(x, weight, bias))
-
-
-def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`ReLU(linear(x))`. Not for use under autograd."""
-    x = as_operand(x)
-    if tuned_for_cpu(x):
-        return weighed(x, _ready(weight, x), bias, "relu")
-    return F.linear(x, weight, bias).relu_()
 
 
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:

@@ -47,3 +47,14 @@ def test_batches_avoid_shared_memory_that_is_too_small(free, is_shared, monkeypa
             assert ("/dev/shm" in line) == is_shared
     batches[0][0]["inputs"] += 1  # each is writable, and has memory of its own
     assert int(batches[0][1]["inputs"].max()) == 0
+
+
+def test_a_worker_sends_any_tensor():
+    item = dict(
+        half=torch.ones(3000).bfloat16(),
+        conjugate=torch.tensor([1j]).conj(),
+        strided=torch.arange(6000).view(3, -1).t()[::2],
+        empty=torch.ones(0, 4),
+    )
+    ((got,),) = read_ahead(DataLoader([item], num_workers=1, collate_fn=list), [[Draw(0)]])
+    torch.testing.assert_close(got, item)

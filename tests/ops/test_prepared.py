@@ -1,7 +1,9 @@
 """What is kept from weights must follow every change to them."""
 
 import gc
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -88,3 +90,29 @@ def test_predictions_follow_training_and_swapped_weights(name, monkeypatch):
             patch.setenv("MMSEG_VOLO_BACKEND", "plain")
             assert distance(fused, model(images)) < 1e-4
         change()
+
+
+def test_threads_may_share_a_model():
+    model, images = small_model("transnext").eval(), torch.randn(1, 3, 64, 64)
+    filters = list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(torch.no_grad()(model), [images] * 8)
+    assert all(distance(other, first) < 1e-5 for other in others)
+    assert warnings.filters == filters
+
+
+@pytest.mark.parametrize("amp", [False, True])
+@pytest.mark.parametrize("name", ["transnext", "volo"])
+def test_a_nan_reaches_the_scores(name, amp):
+    images = torch.randn(1, 3, 64, 64)
+    images[0, 0, 3, 3] = torch.nan
+    with torch.no_grad(), torch.autocast("cpu", enabled=amp):
+        assert small_model(name).eval()(images).isnan().any()
+
+
+@torch.no_grad()
+def test_float16_weights_run_under_bfloat16_autocast():
+    model, images = small_model("volo").eval(), torch.randn(1, 3, 64, 64)
+    exact = model(images)
+    with torch.autocast("cpu"):
+        assert distance(model.half()(images), exact) < 0.05

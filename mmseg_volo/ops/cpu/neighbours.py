@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
+
 
 @lru_cache(maxsize=6)
 def _pattern(shape: torch.Size) -> tuple[Tensor, Tensor]:
@@ -35,7 +37,7 @@ def neighbour_dots(x: Tensor, others: Tensor) -> Tensor:
     """Each pixel of `x` times its neighbours in `others`."""
     starts, neighbours = _pattern(x.shape[:4])
     left, right = x.float().flatten(0, 3), _rows(others)
-    with warnings.catch_warnings(action="ignore"), torch.autocast("cpu", enabled=False):  # "beta"
+    with torch.autocast("cpu", enabled=False):
         zeros, size = left.new_zeros(len(neighbours)), (len(left), len(right))
         wanted = torch.sparse_csr_tensor(starts, neighbours, zeros, size, check_invariants=False)
         dots = torch.sparse.sampled_addmm(wanted, left, right.t(), beta=0, out=wanted)

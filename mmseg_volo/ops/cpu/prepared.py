@@ -2,9 +2,11 @@
 
 A kept result must never outlive a change to its weights. Version counters miss writes through
 `.data`, which is how EMA swaps weights. So each weight's storage is marked copy-on-write, a mark
-that PyTorch removes as soon as anything asks to write to it. No copy is ever made.
+that PyTorch removes as soon as anything asks to write to it. No copy is ever made. Only a
+write through a raw pointer that was taken earlier, as DLPack takes one, goes unseen.
 """
 
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +34,7 @@ class _Content:
 
 
 _contents = WeakIdKeyDictionary()  # by storage
+_lock = threading.RLock()  # two threads that mark one storage can abort the process
 
 
 def _content_of(x: Tensor) -> _Content | None:
@@ -71,7 +74,7 @@ def at_rest(weight: Tensor) -> bool:
 
 def forget_prepared() -> None:
     """Free all that is kept. Training does, since its next step would outdate it."""
-    if _contents:
+    with _lock:
         _contents.clear()
 
 
@@ -86,6 +89,11 @@ def prepared(make: Callable[..., Made], weight: Tensor, *others: Any) -> Made:
     """
     if not at_rest(weight):
         return make(weight, *others)
+    with _lock:
+        return _kept_or_made(make, weight, others)
+
+
+def _kept_or_made(make: Callable[..., Made], weight: Tensor, others: tuple) -> Made:
     key, home = (make, _view_of(weight)), _content_of(weight)
     kept = home.made.get(key) if home else None
     if kept and kept.arguments == _state_of(others):
