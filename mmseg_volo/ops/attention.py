@@ -19,10 +19,12 @@ from mmseg_volo.ops.backend import (
     eager_on_cpu,
     exporting,
     inspected,
+    needs_grad,
     tuned_for_cpu,
 )
 from mmseg_volo.ops.linear import product, transposed_product
 from mmseg_volo.ops.position_bias import PositionBias
+from mmseg_volo.ops.recompute import cheap
 
 _LOG2_E = 1 / math.log(2)  # logits are kept in base 2, since exp2 is twice as fast as exp
 
@@ -101,10 +103,15 @@ def _by_head(x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
     return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
-def _with_offset(x: Tensor, offset: Tensor) -> Tensor:
-    """(B, heads, N, D + 2): `x` and a (B, N, heads) offset, in two parts so that none is lost."""
-    rounded = offset.mT.to(x.dtype)
-    return torch.cat([x, torch.stack([rounded, (offset.mT - rounded).to(x.dtype)], 3)], 3)
+def _exact_for_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """On a CPU, training attends in float32.
+
+    A row's logit gradients must sum to zero. With rounded logits or results they do not, and the
+    error swamps the gradients of the temperatures and position biases.
+    """
+    if tensors[0].is_cpu and needs_grad(*tensors):
+        return tuple(cheap(at_least_float32, x) for x in tensors)
+    return tensors
 
 
 def _bias(
@@ -173,13 +180,13 @@ def _attend_backward(
 ) -> list[Tensor]:
     """d logits = weights * (grad . value - shift)."""
     with torch.autocast(query.device.type, enabled=False):
-        dtype = _product_type(value)
-        q, k = _by_head(query, dtype), _by_head(key, dtype, scale * _LOG2_E)
-        g, v = _by_head(grad, dtype), _by_head(value, dtype)
-        # More channels on each side subtract `lse` and `shift` inside the products.
-        wide_q, wide_g = _with_offset(q, lse * _LOG2_E), _with_offset(g, shift)
-        wide_k, wide_v = F.pad(k, (0, 2), value=-1.0), F.pad(v, (0, 2), value=-1.0)
-        dq, (dk, dv) = torch.empty_like(q), lse.new_zeros(2, *k.shape)
+        q, k = _by_head(query, lse.dtype), _by_head(key, lse.dtype, scale * _LOG2_E)
+        g, v = _by_head(grad, lse.dtype), _by_head(value, lse.dtype)
+        # One more channel on each side subtracts `lse` and `shift` inside the products.
+        wide_q = torch.cat([q, lse.mT[..., None] * _LOG2_E], 3)
+        wide_g = torch.cat([g, shift.mT[..., None]], 3)
+        wide_k, wide_v = F.pad(k, (0, 1), value=-1.0), F.pad(v, (0, 1), value=-1.0)
+        dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         dstrips = [] if strips is None else [strips.new_zeros(strips.shape)]
         chunks = _Chunks(q, k, _bias(strips, index, weight))
         for heads, rows in chunks:
@@ -235,7 +242,7 @@ def biased_attention(
         The result, (B, N, heads, D), and the log-sum-exp of the logits, (B, N, heads).
     """
     if not exporting():
-        return _attend(query, key, value, 1.0, *bias)
+        return _attend(*_exact_for_backward(query, key, value), 1.0, *bias)
     logits = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + bias.dense()
     weights = logits.softmax(-1)
     lse = logits.amax(-1) - weights.amax(-1).log()
@@ -257,8 +264,9 @@ def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBi
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Scaled dot-product attention on (B, N, heads, D) tensors."""
     # Chunks beat the fused operator once one head fills a chunk, and so runs through oneDNN.
-    # In bfloat16, all products do.
+    # The fused operator is always slow in bfloat16.
     if eager_on_cpu(query) and (query.shape[1] > 362 or query.dtype == torch.bfloat16):
-        return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
+        exact = _exact_for_backward(query, key, value)
+        return _attend(*exact, query.shape[3] ** -0.5, None, None, None)[0]
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)

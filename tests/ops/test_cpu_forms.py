@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmseg_volo.models import acceleration
-from mmseg_volo.ops.attention import self_attention
+from mmseg_volo.ops.attention import biased_attention, self_attention
 from mmseg_volo.ops.backend import cpu_has_bfloat16
 from mmseg_volo.ops.conv import conv3x3_of_pyramid, to_pixels, to_planes
 from mmseg_volo.ops.cpu.winograd import winograd_conv
 from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.position_bias import PositionBias
 from mmseg_volo.ops.recompute import cheap, keep_less
 from mmseg_volo.ops.resample import average_pool, resize, sum_of_resized
 from tests.judging import assert_same, distance, leaves, small_model
@@ -84,6 +85,14 @@ def test_gradients_in_bfloat16_are_as_close_as_the_plain_forms(name, monkeypatch
     exact, fused = gradients(False), gradients(True)
     monkeypatch.setenv("MMSEG_VOLO_BACKEND", "plain")
     assert distance(fused, exact) < 1.3 * distance(gradients(True), exact)
+
+
+def test_a_rows_logit_gradients_sum_to_zero_in_bfloat16():
+    query, key, value = leaves((2, 24, 3, 24), (2, 6, 3, 24), (2, 6, 3, 24), dtype=torch.bfloat16)
+    (strips,) = leaves((3, 8, 6, 3))
+    bias = PositionBias(strips, torch.arange(8).view(4, 2, 1), torch.ones(4, 2, 1))
+    biased_attention(query, key, value + 3, bias)[0].square().sum().backward()
+    assert strips.grad.sum((1, 2, 3)).abs().max() < 1e-3 * strips.grad.norm()
 
 
 def test_amp_is_float32_on_a_cpu_without_bfloat16(monkeypatch):
