@@ -16,6 +16,7 @@ from mmseg_volo.backbones import VOLO
 from mmseg_volo.heads import FusedUPerHead
 from mmseg_volo.models import replay
 from mmseg_volo.ops import backend
+from mmseg_volo.ops.cpu import prepared
 from mmseg_volo.recipes.loading import load_config
 from tests.judging import distance
 
@@ -67,6 +68,7 @@ def stand_in(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(replay, "_may_replay", lambda x: True)
     monkeypatch.setattr(backend, "_operators_are_intercepted", lambda: False)  # by the stand-in
+    monkeypatch.setattr(prepared, "_content_of", lambda x: None)  # a GPU keeps no prepared weights
     monkeypatch.setattr(Graph, "replays", 0)
 
 
