@@ -85,14 +85,14 @@ class AxisMap:
             return self._as_product(x, dim)
         outer, inner = x.shape[:dim].numel(), x.shape[dim + 1 : -1].numel()
         key = (outer, inner, x.device, x.dtype)
-        if key not in self._bags:
-            if len(self._bags) == 4:
+        if (bag := self._bags.get(key)) is None:  # read once: another thread may clear them
+            if len(self._bags) >= 4:
                 self._bags.clear()
             spread = sparse.kron(self.matrix, sparse.eye_array(inner), "csr")
             whole = sparse.kron(sparse.eye_array(outer), spread, "csr")
-            self._bags[key] = SparseProduct(whole, x.device, x.dtype)
+            bag = self._bags[key] = SparseProduct(whole, x.device, x.dtype)
         rows = x.detach().reshape(-1, x.shape[-1]).contiguous()
-        mapped = self._bags[key](rows)
+        mapped = bag(rows)
         return mapped.view(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
 
