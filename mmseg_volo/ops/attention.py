@@ -261,12 +261,18 @@ def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBi
     return F.scaled_dot_product_attention(query, key, value, mask, scale=1.0).transpose(1, 2)
 
 
+def _stock_attention(*qkv: Tensor) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in qkv)
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+
+
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Scaled dot-product attention on (B, N, heads, D) tensors."""
-    # Chunks beat the fused operator once one head fills a chunk, and so runs through oneDNN.
-    # The fused operator is always slow in bfloat16.
-    if eager_on_cpu(query) and (query.shape[1] > 362 or query.dtype == torch.bfloat16):
-        exact = _exact_for_backward(query, key, value)
-        return _attend(*exact, query.shape[3] ** -0.5, None, None, None)[0]
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+    if not eager_on_cpu(query):
+        return _stock_attention(query, key, value)
+    query, key, value = _exact_for_backward(query, key, value)
+    # Chunks beat the stock operator in bfloat16, and once one head fills a chunk by itself.
+    if query.shape[1] > 362 or query.dtype == torch.bfloat16:
+        return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
+    with torch.autocast("cpu", enabled=False):
+        return _stock_attention(query, key, value)
