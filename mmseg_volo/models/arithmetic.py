@@ -10,9 +10,9 @@ from mmengine.structures import PixelData
 from torch import Tensor
 
 from mmseg_volo.ops.argmax import best_class, upsampled_argmax
-from mmseg_volo.ops.backend import at_least_float32
+from mmseg_volo.ops.backend import at_least_float32, uses_triton
 from mmseg_volo.ops.resample import AxisMap
-from mmseg_volo_lite.predict.arithmetic import Arithmetic
+from mmseg_volo_lite.predict.arithmetic import FEW_CLASSES, Arithmetic
 from mmseg_volo_lite.predict.stitching import ScoreField, decided
 from mmseg_volo_lite.predict.windows import Axis, axis_matrix
 
@@ -45,6 +45,8 @@ class TorchArithmetic(Arithmetic):
         return best_class(scores)
 
     def widened_best_class(self, scores: Tensor, columns: Axis) -> Tensor:
+        if scores.is_cpu and scores.shape[2] <= FEW_CLASSES and not uses_triton(scores):
+            return torch.from_numpy(Arithmetic().widened_best_class(self.to_numpy(scores), columns))
         return upsampled_argmax(scores, _column_map(columns, scores.shape[1]))
 
     def contenders(self, scores: Tensor) -> Tensor | None:

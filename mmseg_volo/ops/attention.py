@@ -256,14 +256,19 @@ def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBi
     terms = query.shape[2] * query.shape[1] ** 2 * bias.index.shape[2]
     if query.is_cpu or terms > chunk_elements(query, on_cpu=0):
         return biased_attention(query, key, value, bias)[0]
-    query, key, value = (x.to(value.dtype).transpose(1, 2) for x in (query, key, value))
-    mask = bias.dense().to(value.dtype)[None]
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=1.0).transpose(1, 2)
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return _stock_attention(query, key, value, bias.dense().to(value.dtype)[None], scale=1.0)
 
 
-def _stock_attention(*qkv: Tensor) -> Tensor:
-    query, key, value = (x.transpose(1, 2) for x in qkv)
-    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+def _stock_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, bias, scale=scale).transpose(1, 2)
 
 
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from mmseg_volo.ops.backend import eager_on_cpu, exporting, needs_grad
 from mmseg_volo.ops.cpu.memory import PIECE
 from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.cpu.winograd import winograd_conv
-from mmseg_volo.ops.linear import as_bias, as_operand, linear, packed, weighed
+from mmseg_volo.ops.linear import as_bias, as_operand, linear, packed, post_op, weighed
 from mmseg_volo.ops.recompute import cheap
 from mmseg_volo.ops.resample import AxisMap, bilinear_matrix
 
@@ -50,9 +50,8 @@ def conv_at_rest(
     planes = to_planes(as_operand(x))
     geometry = padding, stride, (1, 1), x.shape[3] // weight.shape[1]
     kernel = prepared(_channels_last, weight, planes.dtype)
-    activation: tuple = (after, [], "none" if after == "gelu" else "")
     fused = torch.ops.mkldnn._convolution_pointwise.default
-    return to_pixels(fused(planes, kernel, as_bias(bias), *geometry, *activation))
+    return to_pixels(fused(planes, kernel, as_bias(bias), *geometry, *post_op(after)))
 
 
 def depthwise_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -36,6 +36,11 @@ def as_bias(bias: Tensor | None) -> Tensor | None:
     return bias if bias is None or bias.dtype == torch.float32 else bias.float()
 
 
+def post_op(after: str) -> tuple[str, list, str]:
+    """oneDNN's arguments for an activation: its name, its scalars and its approximation."""
+    return after, [], "none" if after == "gelu" else ""
+
+
 def weighed(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = "none") -> Tensor:
     """`after(x @ weight.T + bias)` by oneDNN, for `tuned_for_cpu` tensors and without autograd.
 
@@ -45,8 +50,7 @@ def weighed(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = 
     if torch.compiler.is_compiling():
         return _opaque_weighed(x, weight, bias, after)
     fused, weight = torch.ops.mkldnn._linear_pointwise.default, _dense(weight)
-    activation: tuple = (after, [], "none" if after == "gelu" else "")
-    return fused(x, weight, as_bias(bias), *activation)
+    return fused(x, weight, as_bias(bias), *post_op(after))
 
 
 # The compiler accepts oneDNN's own operator only with frozen weights.

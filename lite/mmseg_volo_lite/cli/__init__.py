@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
-from mmseg_volo_lite.allocator import keep_freed_memory
+from mmseg_volo_lite.allocator import importing_for_good, keep_freed_memory
 from mmseg_volo_lite.cli.parser import parse
 from mmseg_volo_lite.errors import Stopped, UserError, import_full_package
 
@@ -35,7 +35,8 @@ def _run(args: Namespace) -> int | None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     keep_freed_memory()
     if args.module.startswith("commands."):
-        module = import_full_package(args.module, f"`{args.command}`")
+        with importing_for_good():
+            module = import_full_package(args.module, f"`{args.command}`")
     else:
         module = import_module(f"{__name__}.{args.module}")
     return getattr(module, args.command)(args)

@@ -4,13 +4,20 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from mmseg_volo_lite.allocator import importing_for_good
 from mmseg_volo_lite.errors import UserError, import_full_package
 from mmseg_volo_lite.predict.predictor import Predictor, is_exported
 from mmseg_volo_lite.work_dir import checkpoints_in
 
 _SHIPPED_NAME = re.compile(r"demo|quickstart|(volo|transnext)_\w+")
+
+
+def _import_for_checkpoint(module: str, args: Namespace) -> ModuleType:
+    with importing_for_good():
+        return import_full_package(module, f"The checkpoint {args.checkpoint or args.model}")
 
 
 def _options(words: list[str]) -> dict[str, Any] | None:
@@ -34,6 +41,8 @@ def predict(args: Namespace) -> None:
     args.checkpoint = args.inputs.pop(0) if _is_config(args.model) else None
     if not args.inputs:
         raise UserError(f"{args.model} is a config, so give a checkpoint and then the images.")
+    if not is_exported(args.checkpoint or args.model):
+        _import_for_checkpoint("deploy.backend", args)
     settings = dict(
         scale=args.scale, tta=args.tta, amp=args.amp, options=_options(args.cfg_options)
     )
@@ -69,5 +78,4 @@ def test(args: Namespace) -> None:
     """Score an exported file here, or a checkpoint in the full package."""
     if is_exported(args.checkpoint or args.model):
         return _test_exported(args)
-    user = f"The checkpoint {args.checkpoint or args.model}"
-    return import_full_package("commands.runs", user).test(args)
+    return _import_for_checkpoint("commands.runs", args).test(args)

@@ -10,7 +10,7 @@ from scipy import sparse
 from mmseg_volo_lite.predict.windows import Axis, axis_matrix
 
 Array = Any  # of the backend's own kind, on its own device
-_FEW_CLASSES = 20
+FEW_CLASSES = 20
 
 
 @lru_cache(maxsize=32)
@@ -46,7 +46,7 @@ class Arithmetic:
     def widened_best_class(self, scores: Array, columns: Axis) -> Array:
         """(rows, columns): `best_class` of `widen`."""
         rows, _, classes = scores.shape
-        if classes > _FEW_CLASSES:
+        if classes > FEW_CLASSES:
             return self.best_class(self.widen(scores, columns))
         # `argmax` spends longer on starting a pixel than on comparing so few scores.
         highest = self.widen(scores[..., :1], columns)[..., 0].T
@@ -62,7 +62,7 @@ class Arithmetic:
 
         A class cannot if its highest score is below another's lowest.
         """
-        if scores.shape[2] <= _FEW_CLASSES:
+        if scores.shape[2] <= FEW_CLASSES:
             return None
         cells = self.to_numpy(scores).reshape(-1, scores.shape[2])
         return np.flatnonzero(~(cells.max(0) < cells.min(0).max()))  # a NaN keeps them all
