@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.backbones.fused_blocks import run_stage
-from mmseg_volo.layers.fused import batch_norm_relu, can_fold, convolve, folded, project
+from mmseg_volo.layers.fused import can_fold, conv_norm_relu, convolve, project
 from mmseg_volo.ops.attention import self_attention
-from mmseg_volo.ops.conv import conv_at_rest, to_pixels, to_planes
+from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.ops.cpu.prepared import at_rest
 from mmseg_volo.ops.linear import linear_gelu
 from mmseg_volo.ops.outlook import outlook_attention
@@ -46,10 +46,7 @@ def _stem(stem: Stem, x: Tensor) -> Tensor:
     if is_fixed and len(x) > 1:  # one image's maps fit in cache
         return torch.cat([_stem(stem, image) for image in x.split(1)])
     for conv, norm in zip(convs, norms):
-        if is_fixed:
-            x = conv_at_rest(x, *folded(conv.weight, norm), conv.stride, conv.padding).relu_()
-        else:
-            x = batch_norm_relu(convolve(x, conv), norm)
+        x = conv_norm_relu(x, conv, norm)
     return convolve(x, stem.proj)
 
 

@@ -13,25 +13,33 @@ from torch import distributed
 from mmseg_volo.deploy.trained import Trained
 from mmseg_volo.engine.progress import say
 from mmseg_volo.engine.runner import OWN_RUN, SegRunner
-from mmseg_volo.recipes.draft import describe
+from mmseg_volo.recipes.draft import PLAN, Draft, describe
 from mmseg_volo.recipes.loading import load_config
+from mmseg_volo.recipes.machine import Machine
 from mmseg_volo.recipes.options import parse_options
-from mmseg_volo_lite.errors import UserError
-from mmseg_volo_lite.work_dir import CONFIG, checkpoints_in
+from mmseg_volo.recipes.planning import Request, describe_plan, plan_entry
+from mmseg_volo.recipes.reading import read_config
+from mmseg_volo.weights.stored_config import plain_data
+from mmseg_volo_lite.errors import UserError, blaming_config
+from mmseg_volo_lite.work_dir import CONFIG, checkpoints_in, is_ours
 
 # The user has asked for these changes in so many words.
 _EXPECTED = ("--amp", "--cfg-options", "--compile", "--from-scratch", "--iters", "--split", "--tta")
 
 
-def _build_runner(cfg: Config, args: Namespace) -> SegRunner:
-    os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+def _work_dir(cfg: Config, args: Namespace) -> Path:
     config = Path(cfg.filename)
     default = cfg.get("work_dir") or Path("work_dirs", config.stem)
     is_chosen = any(word.startswith("work_dir=") for word in args.cfg_options)
     belongs_to_a_run = config.name == CONFIG or config in checkpoints_in(config.parent).values()
     if belongs_to_a_run and checkpoints_in(config.parent) and not is_chosen:
         default = config.parent  # wherever the run has been moved to
-    cfg.work_dir = str(Path(args.work_dir or default).absolute())
+    return Path(args.work_dir or default).absolute()
+
+
+def _build_runner(cfg: Config, args: Namespace) -> SegRunner:
+    os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    cfg.work_dir = str(_work_dir(cfg, args))
     cfg.launcher = args.launcher
     kind: Any = cfg.get("runner_type", "SegRunner")
     if isinstance(kind, str):
@@ -51,18 +59,57 @@ def _worth_saying(adjustments: list[dict]) -> list[dict]:
     """Those that may surprise. One that is alike for training, validation and test comes once."""
     distinct: dict[tuple[str, ...], dict] = {}
     for adjustment in adjustments:
-        if adjustment["by"] not in _EXPECTED:
+        if adjustment["by"] not in (*_EXPECTED, PLAN):
             setting = re.sub("^(train|val|test)_", "", adjustment["key"])
             change = (setting, repr(adjustment.get("was")), repr(adjustment.get("now")))
             distinct.setdefault(change, adjustment)
     return list(distinct.values())
 
 
+def _run_to_resume(draft: Draft, args: Namespace) -> dict[str, Any]:
+    """Its config's values, if there is such a run. It keeps its plan, even on another machine."""
+    folder = parse_options(args.cfg_options).get("work_dir")
+    config = Path(args.work_dir or folder or _work_dir(draft.cfg, args), CONFIG)
+    if not (args.resume and checkpoints_in(config.parent) and is_ours(config)):
+        return {}
+    return (plain_data(config.read_text("utf-8")) or {}) | dict(work_dir=str(config.parent))
+
+
+def _read_for_training(args: Namespace) -> Draft:
+    """The config. A quickstart run of format version 1 has no plan, so its own config serves."""
+    with blaming_config(f"the config {args.config}"):
+        draft = read_config(args.config)
+        run = _run_to_resume(draft, args) if "recipe" in draft.cfg else {}
+        if "model" in run and "recipe" not in run:
+            print(f"This run goes on with its own {CONFIG}, as it began without a plan.")
+            return read_config(Path(run["work_dir"], CONFIG))
+    return draft
+
+
+def _request(draft: Draft, args: Namespace) -> Request | None:
+    """What the planner is to know, if the config has a recipe."""
+    flags = dict(minutes=args.minutes, backbone=args.backbone)
+    parts = {name: value for name, value in flags.items() if value is not None}
+    if "recipe" not in draft.cfg:
+        if parts:
+            raise UserError(
+                f"--{next(iter(parts))} is for `quickstart`, which is planned. {args.config} has a "
+                "fixed model and schedule: change them with --iters and --cfg-options."
+            )
+        return None
+    parts |= {} if args.iters is None else dict(iters=args.iters)
+    parts |= dict(pretrained=False) if args.from_scratch else {}
+    resumed = _run_to_resume(draft, args).get("recipe")
+    return Request(machine=Machine.detected(args.launcher), parts=parts, resumed=resumed)
+
+
 def train(args: Namespace) -> None:
     """Run the config with the flags applied, after saying which settings were adjusted."""
     options = parse_options(args.cfg_options)
+    draft = _read_for_training(args)
     cfg = load_config(
-        args.config,
+        draft,
+        planned_for=_request(draft, args),
         data_root=args.data_root,
         iters=args.iters,
         from_scratch=args.from_scratch,
@@ -73,6 +120,9 @@ def train(args: Namespace) -> None:
     if args.resume:
         cfg.resume = OWN_RUN
     runner = _build_runner(cfg, args)
+    runner.started = args.started
+    if entry := plan_entry(cfg.adjustments):
+        say(describe_plan(entry))
     for adjustment in _worth_saying(cfg.adjustments):
         say(describe(adjustment))
     runner.train()

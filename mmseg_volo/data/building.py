@@ -10,6 +10,7 @@ from mmengine.dist import all_gather_object, get_dist_info
 from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
 
+from mmseg_volo.data.augmentation import RandomView
 from mmseg_volo.data.datasets import SegFolders
 from mmseg_volo.data.steps import ReadLabels, all_steps, use_our_steps
 from mmseg_volo_lite.errors import UserError, blaming_config, listing
@@ -57,6 +58,9 @@ def build_dataset(cfg: Mapping, ignored: Collection[int] = (), ignore_index: int
             use_our_steps(part.pipeline, Scheme.from_meta(meta), part.label_map)
         for reader in label_readers(part):
             reader.ignore({*ignored, part.ignore_index}, ignore_index)
+        for step in all_steps(getattr(part, "pipeline", None)):
+            if isinstance(step, RandomView):
+                step.ignore_index = ignore_index
     if hasattr(dataset, "dataset") and (readers := label_readers(next(parts_of(dataset)))):
         # A wrapper such as `MultiImageMixDataset` has a pipeline of its own.
         use_our_steps(vars(dataset).get("pipeline"), readers[0].scheme)

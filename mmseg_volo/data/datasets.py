@@ -10,6 +10,7 @@ from mmengine.registry import DATASETS
 from mmseg import registry
 from mmseg.datasets import BaseSegDataset
 
+from mmseg_volo.data.keeping import KeptImages
 from mmseg_volo.data.steps import use_our_steps
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.labels.pairing import images_in, no_mask, pair_folders
@@ -55,13 +56,16 @@ class SegFolders(BaseSegDataset):
 
     The classes come from `dataset.json` in `data_root`. Names in `metainfo` select among those, as
     they do for a stock data set; other names replace them. Without a `seg_map_path` in
-    `data_prefix`, the images are unlabelled.
+    `data_prefix`, the images are unlabelled. `cache_mb` is room for keeping decoded images, in a
+    pipeline that goes on with `RandomView`.
     """
 
     HOW_TO_GET = "`mmseg-volo prepare IMAGES MASKS --out FOLDER` makes a data set of your files."
     PUBLIC = ""  # the name of a public data set, whose classes are fixed
 
-    def __init__(self, data_root: str, data_prefix: dict, **options: Any) -> None:
+    def __init__(
+        self, data_root: str, data_prefix: dict, cache_mb: float = 0, **options: Any
+    ) -> None:
         in_files, self.scheme = self.schemes(dict(options, data_root=data_root))
         if options.get("backend_args"):
             raise UserError(
@@ -77,6 +81,12 @@ class SegFolders(BaseSegDataset):
         metainfo = {**extras, **self.scheme.to_meta()}
         super().__init__(data_root=data_root, data_prefix=data_prefix, metainfo=metainfo, **options)
         use_our_steps(self.pipeline, in_files, self.label_numbers)
+        self._kept = KeptImages(cache_mb)
+
+    def prepare_data(self, idx: int) -> Any:
+        if self._kept.serves(self.pipeline.transforms):
+            return self._kept.sample(self.pipeline.transforms, idx, self.get_data_info)
+        return super().prepare_data(idx)
 
     @classmethod
     def described_scheme(cls, root: Path) -> Scheme | None:

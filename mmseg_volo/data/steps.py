@@ -59,15 +59,20 @@ class ReadLabels(BaseTransform):
             dropped = [old for old, new in self.label_map.items() if new == IGNORED]
             self.label_map |= dict.fromkeys([*dropped, IGNORED], ignore_index)
 
+    def read(self, path: Path) -> np.ndarray:
+        """(H, W) uint8 classes."""
+        labels = self.scheme.read_labels(path)
+        if not self.label_map:
+            return labels
+        table = np.arange(256)
+        table[list(self.label_map)] = list(self.label_map.values())
+        return cv2.LUT(labels, table.astype(np.uint8))
+
     def transform(self, results: dict) -> dict:
         if not (path := results.get("seg_map_path")):
             return results
-        labels = self.scheme.read_labels(Path(path))
+        labels = self.read(Path(path))
         check_same_size(results["img_path"], results["ori_shape"], path, labels.shape)
-        if self.label_map:
-            table = np.arange(256)
-            table[list(self.label_map)] = list(self.label_map.values())
-            labels = cv2.LUT(labels, table.astype(np.uint8))
         return results | dict(gt_seg_map=labels, seg_fields=[*results["seg_fields"], "gt_seg_map"])
 
 

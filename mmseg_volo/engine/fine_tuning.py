@@ -21,13 +21,18 @@ def adapt_for_fine_tuning(model: Any, checkpoint: dict, classes: Sequence[str]) 
         trained = tensors[name]
         if len(trained) == len(fresh) and old in ([], list(classes)):
             continue
-        is_by_class = (len(trained), len(fresh)) == (len(old), len(classes))
+        rows = len(fresh) // len(classes)  # of each class: the detail head has four
+        is_by_class = (len(trained), len(fresh)) == (rows * len(old), rows * len(classes))
         shared = [
             c for c in classes if c in old and is_by_class and trained[0].shape == fresh[0].shape
         ]
         tensors[name] = fresh.clone()
         for label in shared:
-            tensors[name][classes.index(label)] = trained[old.index(label)]
+            tensors[name].split(rows)[classes.index(label)].copy_(
+                trained.split(rows)[old.index(label)]
+            )
         warn(f"{name} starts afresh for {len(classes) - len(shared)} of {len(classes)} classes.")
     if stem := getattr(model.backbone, "stem_name", None):
         adapt_stem(tensors, f"backbone.{stem}", model.backbone.in_channels)
+    if stem := getattr(model.decode_head, "stem_name", None):
+        adapt_stem(tensors, f"decode_head.{stem}", model.decode_head.bands)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmseg_volo.ops.backend import cpu_has_bfloat16
 
-_NARROWEST = 32  # filters per channel and small classifiers are not worth orthogonalising
+_NARROWEST = 16  # filters per channel and small classifiers are not worth orthogonalising
 
 
 def _is_wide_matrix(parameter: Tensor) -> bool:

@@ -33,7 +33,14 @@ class WarmupPolyLR(_ParamScheduler):
         super().__init__(optimizer, "lr", end=end, by_epoch=False)
 
     def _get_value(self) -> list[float]:
-        step = self.last_step
+        return self._rates_at(self.last_step)
+
+    def move_to(self, step: float) -> None:
+        """Set the rates of any point in the schedule, for a loop that follows the clock."""
+        for group, rate in zip(self.optimizer.param_groups, self._rates_at(step)):
+            group["lr"] = rate
+
+    def _rates_at(self, step: float) -> list[float]:
         decay = (1 - step / self.end) ** self.power
         warm = 1 - (1 - step / self.warmup) * (1 - self.warmup_ratio) if step < self.warmup else 1
         return [((base - self.eta_min) * decay + self.eta_min) * warm for base in self.base_values]
@@ -47,7 +54,10 @@ class WarmupPolyLR(_ParamScheduler):
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
-    """The stock constructor makes one group per tensor, and so one kernel launch per tensor."""
+    """The stock constructor makes one group per tensor, and so one kernel launch per tensor.
+
+    `paramwise_cfg` also takes `backbone_lr_mult`, which leaves the stock rules for decay in force.
+    """
 
     optimizer_cfg: dict
 
@@ -63,8 +73,12 @@ class MergedGroupsConstructor(DefaultOptimWrapperConstructor):
         if prefix:
             return
         groups: dict[str, dict] = {}
+        slower = self.paramwise_cfg.get("backbone_lr_mult", 1)
+        of_backbone = set(module.get_submodule("backbone").parameters()) if slower != 1 else set()
         for group in params:
             tensors: list[torch.Tensor] = group.pop("params")
+            if tensors[0] in of_backbone:
+                group["lr"] = slower * group.get("lr", self.base_lr)
             settings = {k: v for k, v in group.items() if not k.endswith("_mult")}
             merged = groups.setdefault(repr(sorted(settings.items())), dict(settings, params=[]))
             merged["params"] += tensors

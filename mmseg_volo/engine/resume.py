@@ -87,7 +87,7 @@ def _changes(runner: Any, meta: dict) -> list[str]:
         return []
     texts = meta["cfg"], runner.cfg.pretty_text
     then, now = (_settings(as_draft(Config.fromstring(x, ".py")).cfg.to_dict()) for x in texts)
-    harmless = ("num_workers", "work_dir", "randomness")
+    harmless = ("workers", "cache_mb", "work_dir", "randomness")
     return [
         f"{key}: {then.get(key)!r} is now {now.get(key)!r}"
         for key in then | now

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import barrier, is_main_process, master_only
+from mmengine.dist import all_gather_object, barrier, is_main_process, master_only
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODEL_WRAPPERS, RUNNERS
 from mmengine.runner import Runner
@@ -29,6 +29,7 @@ from mmseg_volo.models.acceleration import compile_blocks
 from mmseg_volo.models.devices import avoid_waiting_for_gpu, pick_device
 from mmseg_volo.recipes.fitting import without_downloads
 from mmseg_volo.recipes.plain import plain_content
+from mmseg_volo.recipes.recipe import OF_THE_MACHINE
 from mmseg_volo.recipes.text import PlainConfig
 from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
 from mmseg_volo_lite.errors import UserError, blaming_config, listing
@@ -56,6 +57,7 @@ class SegRunner(Runner):
 
     _training = False
     _resumed: tuple[str, dict] | None = None
+    started: float | None = None  # when the command did, by `time.monotonic`
     already_read: dict | None = None  # the content of `load_from`, if the caller has it
 
     @classmethod
@@ -158,6 +160,16 @@ class SegRunner(Runner):
                 "both data sets the same metainfo."
             )
 
+    def _check_same_plan(self) -> None:
+        """Each rank has planned for its own machine."""
+        own = {k: v for k, v in self.cfg.get("recipe", {}).items() if k not in OF_THE_MACHINE}
+        for other in all_gather_object(own):
+            if name := next((name for name in own if own[name] != other.get(name)), None):
+                raise UserError(
+                    f"The ranks' machines differ, so they planned recipe.{name} as {own[name]} and "
+                    f"as {other.get(name)}. Choose one with --cfg-options."
+                )
+
     def _init_model_weights(self) -> None:
         try:
             super()._init_model_weights()
@@ -237,6 +249,7 @@ class SegRunner(Runner):
             if self._train_loop is None:
                 raise UserError("The config has no train_cfg, train_dataloader and optim_wrapper.")
             barrier()
+            self._check_same_plan()
             self._training = True
             self._find_run_to_resume(folder)
             self._check_same_numbering()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dataset import BaseDataset
 from mmengine.dist import broadcast
 from mmengine.evaluator import Evaluator
 from mmengine.registry import LOOPS
@@ -16,6 +17,7 @@ from mmseg.registry import MODELS
 from mmseg_volo.data.building import build_dataset
 from mmseg_volo.engine.loading import Draw, loader_settings, read_ahead
 from mmseg_volo.engine.metric import ExactIoUMetric
+from mmseg_volo.engine.progress import say
 from mmseg_volo.engine.step import device_of, samples_in, unwrapped
 from mmseg_volo.models.acceleration import autocast
 from mmseg_volo.models.segmentor import merged_views
@@ -23,6 +25,7 @@ from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import distinct_stems
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 from mmseg_volo_lite.parallel import progress
+from mmseg_volo_lite.prepare.measuring import evenly_spread
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
 from mmseg_volo_lite.scoring.drawing import overlaid, photo_of, write_overlay
 
@@ -42,6 +45,7 @@ class ScoringLoop(BaseLoop):
         out: a folder for the masks.
         show_dir: a folder for the overlays.
         show: display each overlay for this many seconds.
+        most_images: score no more than these, taken evenly from the data set.
     """
 
     def __init__(
@@ -53,7 +57,9 @@ class ScoringLoop(BaseLoop):
         out: str | None = None,
         show_dir: str | None = None,
         show: float | None = None,
+        most_images: int | None = None,
     ) -> None:
+        self.most_images = most_images
         self.evaluator: Evaluator = runner.build_evaluator(evaluator)
         exact = [metric for metric in self.evaluator.metrics if isinstance(metric, ExactIoUMetric)]
         self.metric = exact[0] if exact else ExactIoUMetric()  # the report is made from it
@@ -83,9 +89,16 @@ class ScoringLoop(BaseLoop):
         # An ignored class keeps its number: other metrics may want it.
         is_class = self.metric.ignore_index < getattr(unwrapped(runner.model), "num_classes", 0)
         mark = IGNORED if is_class else self.metric.ignore_index
+        dataset = build_dataset(cfg["dataset"], ignored, mark)
+        if (
+            self.most_images
+            and len(dataset) > self.most_images
+            and isinstance(dataset, BaseDataset)
+        ):
+            say(f"Validating on {self.most_images} of {len(dataset)} images. `test` scores all.")
+            dataset.get_subset_(evenly_spread(len(dataset), self.most_images))
         settings = loader_settings(cfg) | dict(
-            dataset=build_dataset(cfg["dataset"], ignored, mark),
-            sampler=dict(type="DefaultSampler", shuffle=False, round_up=False),
+            dataset=dataset, sampler=dict(type="DefaultSampler", shuffle=False, round_up=False)
         )
         return runner.build_dataloader(dict(batch_size=1) | settings, seed=runner.seed)
 

@@ -1,4 +1,13 @@
 from mmseg_volo.heads.decoders import FusedFCNHead, FusedSegformerHead, FusedUPerHead
+from mmseg_volo.heads.detail import DetailHead
+from mmseg_volo.heads.dice import CrossEntropyDiceLoss
 from mmseg_volo.heads.neck import PyramidNeck
 
-__all__ = ["FusedFCNHead", "FusedSegformerHead", "FusedUPerHead", "PyramidNeck"]
+__all__ = [
+    "CrossEntropyDiceLoss",
+    "DetailHead",
+    "FusedFCNHead",
+    "FusedSegformerHead",
+    "FusedUPerHead",
+    "PyramidNeck",
+]

@@ -12,7 +12,15 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from torch import Tensor, nn
 
 from mmseg_volo.layers.forms import BATCH_NORMS
-from mmseg_volo.layers.fused import batch_norm_relu, can_fold, folded, layer_norm
+from mmseg_volo.layers.fused import (
+    batch_norm_relu,
+    can_fold,
+    conv_norm_relu,
+    conv_stage,
+    convolve,
+    folded,
+    layer_norm,
+)
 from mmseg_volo.ops.conv import add_to, conv3x3, conv3x3_of_pyramid, to_pixels, to_planes
 from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.linear import float32_linear, linear
@@ -95,11 +103,15 @@ def _segformer_features(head: SegformerHead, maps: list[Tensor]) -> Tensor:
     return _apply(head.fusion_conv, fuse)
 
 
+def _dropped(head: BaseDecodeHead, x: Tensor) -> Tensor:
+    if head.dropout is None or not head.dropout.training:
+        return x
+    kept = head.dropout(x.new_ones(x.shape[0], x.shape[3], 1, 1))
+    return cheap(torch.mul, x, to_pixels(kept))
+
+
 def _logits(head: BaseDecodeHead, features: Callable[..., Tensor], maps: list[Tensor]) -> Tensor:
-    x = features(head, maps)
-    if head.dropout is not None and head.dropout.training:
-        kept = head.dropout(x.new_ones(x.shape[0], x.shape[3], 1, 1))
-        x = cheap(torch.mul, x, to_pixels(kept))
+    x = _dropped(head, features(head, maps))
     weight, bias = head.conv_seg.weight.flatten(1), head.conv_seg.bias
     # Unrounded logits make up for the rounding that UperNet's fast convolutions add.
     if features is _uper_features and x.dtype != weight.dtype and at_rest(weight):
@@ -130,6 +142,25 @@ def covers_segformer_head(head: SegformerHead) -> bool:
 def segformer_head(head: SegformerHead, inputs: Sequence[Tensor]) -> Tensor:
     """`SegformerHead.forward`."""
     return keep_less(_logits, head, _segformer_features, _selected(head, inputs))
+
+
+def covers_detail_head(head: Any) -> bool:
+    """Whether it has ordinary convolutions, BatchNorm and ReLU."""
+    return head.conv_cfg is None and ends_in_batch_norm_relu(head.refinements[0].mix)
+
+
+def detail_head(head: Any, inputs: Any) -> Tensor:
+    """`DetailHead.forward`."""
+    x, levels = head.even_image(inputs), []
+    for stage in head.details:
+        levels.append(conv_stage(stage, levels[-1] if levels else to_pixels(x)))
+    *levels, x = *levels, *_selected(head, inputs)
+    for step, fine in zip(head.refinements, reversed(levels)):
+        enlarged = resize(convolve(x, step.from_coarse), fine.shape[1:3])
+        total = add_to(enlarged, convolve(fine, step.from_fine) if step.from_fine else fine)
+        x = conv_norm_relu(total, step.mix.conv, step.mix.norm)
+    logits = F.pixel_shuffle(to_planes(convolve(_dropped(head, x), head.conv_seg)), 2)
+    return head.cropped(logits, inputs)
 
 
 def _by_output_pixel(weight: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from mmseg.models.losses import CrossEntropyLoss
 from mmseg.utils import SampleList
 from torch import Tensor, nn
 
+from mmseg_volo.heads.dice import CrossEntropyDiceLoss
 from mmseg_volo.heads.stock_losses import losses_of, weigh_by_class
 from mmseg_volo.layers.forms import everything_is_observed, is_observed
 from mmseg_volo.ops.conv import to_pixels
@@ -28,6 +29,13 @@ class FusedLossHead(BaseDecodeHead):
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
         """From (B, classes, h, w) logits to each loss by its name, and `acc_seg` in percent."""
         criteria = losses_of(self)
+        if [*map(type, criteria)] == [CrossEntropyDiceLoss] and self.sampler is None:
+            labels = self._stack_batch_gt(batch_data_samples).squeeze(1)
+            is_seen = is_observed(criteria[0]) or everything_is_observed()
+            if seg_logits.shape[2:] == labels.shape[1:] and not is_seen:
+                loss, hits = criteria[0].with_hits(seg_logits, labels, self.ignore_index)
+                accuracy = 100 * hits / (labels != self.ignore_index).sum().clamp_min(1)
+                return {criteria[0].loss_name: loss, "acc_seg": accuracy.view(1)}
         is_plain = criteria and all(map(_is_plain_cross_entropy, criteria))
         if not is_plain or self.sampler is not None or self.out_channels == 1:
             return super().loss_by_feat(seg_logits, batch_data_samples)

@@ -8,6 +8,7 @@ from mmseg.models import losses
 from mmseg.models.losses.kldiv_loss import KLDivLoss
 from mmseg.models.losses.utils import get_class_weight
 
+from mmseg_volo.heads.dice import CrossEntropyDiceLoss
 from mmseg_volo.heads.stock_losses import is_lovasz_hinge, losses_of
 from mmseg_volo_lite.errors import UserError
 
@@ -17,6 +18,7 @@ _NOT_FOR_LABELS = {
     KLDivLoss: "another model's logits",
 }
 _FOR_LABELS = (
+    CrossEntropyDiceLoss,
     losses.CrossEntropyLoss,
     losses.DiceLoss,
     losses.FocalLoss,

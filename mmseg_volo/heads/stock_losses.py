@@ -24,7 +24,7 @@ def losses_of(head: Any) -> list[Any]:
     return list(head.loss_decode) if several else [head.loss_decode]
 
 
-def _for_softmax(logits: Tensor) -> Tensor:
+def for_softmax(logits: Tensor) -> Tensor:
     """A softmax over one channel is always 1. Over (0, logit), it is the logit's sigmoid."""
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
@@ -72,7 +72,7 @@ def softmax_cross_entropy(
         by_class = at_least_float32(class_weight)
         avg_factor = weigh_by_class(by_class, label, ignore_index, avg_non_ignore)[1]
     options = class_weight, reduction, avg_factor, ignore_index, avg_non_ignore
-    return stock(_for_softmax(pred), label, weight, *options)
+    return stock(for_softmax(pred), label, weight, *options)
 
 
 def sigmoid_cross_entropy(
@@ -191,7 +191,7 @@ def ohem_cross_entropy(
     target = _relabel_ignored(target, ignore_index, loss.ignore_label)
     if weight is not None:
         target = target.where(weight > 0, loss.ignore_label)
-    result = stock(loss, _for_softmax(score), target)
+    result = stock(loss, for_softmax(score), target)
     if result.isnan() or (target == loss.ignore_label).all():
         return (score * 0).sum()  # still NaN if the logits are
     return result
@@ -200,14 +200,14 @@ def ohem_cross_entropy(
 def tversky(stock: Callable, loss: Any, pred: Tensor, target: Tensor, **options: Any) -> Tensor:
     """Stock takes the pixels that its head ignores for the last class."""
     target = _relabel_ignored(target, options.get("ignore_index"), loss.ignore_index)
-    return stock(loss, _for_softmax(pred), target, **options)
+    return stock(loss, for_softmax(pred), target, **options)
 
 
 def lovasz(
     stock: Callable, loss: Any, cls_score: Tensor, label: Tensor, *args: Any, **options: Any
 ) -> Tensor:
     """Stock crashes on any type but float32, and its multi-class form on a single channel."""
-    logits = cls_score if is_lovasz_hinge(loss) else _for_softmax(cls_score)
+    logits = cls_score if is_lovasz_hinge(loss) else for_softmax(cls_score)
     return stock(loss, logits.float(), label, *args, **options)
 
 
@@ -230,7 +230,7 @@ def hausdorff(
 ) -> Tensor:
     """Stock trains ignored pixels to be background. Here they are so already, and cost nothing."""
     target = _relabel_ignored(target, options.get("ignore_index"), loss.ignore_index)
-    pred = _for_softmax(pred)
+    pred = for_softmax(pred)
     background = pred.new_full((pred.shape[1], 1, 1), -torch.inf)
     background[0] = 0
     pred = pred.where((target != loss.ignore_index).unsqueeze(1), background)
@@ -259,7 +259,7 @@ def hausdorff_of_distances(
 def hardest_pixels(stock: Callable, sampler: Any, seg_logit: Tensor, seg_label: Tensor) -> Tensor:
     """Stock's ranking crashes unless every loss gives exactly one number for each pixel."""
     if sampler.thresh is not None:
-        return stock(sampler, _for_softmax(seg_logit), seg_label)
+        return stock(sampler, for_softmax(seg_logit), seg_label)
     labels, ignore_index = seg_label.squeeze(1).long(), sampler.context.ignore_index
     options = dict(weight=None, ignore_index=ignore_index, reduction_override="none")
     results = [loss(seg_logit, labels, **options) for loss in losses_of(sampler.context)]
@@ -270,7 +270,7 @@ def hardest_pixels(stock: Callable, sampler: Any, seg_logit: Tensor, seg_label: 
         elif result.dim() == labels.dim():
             maps.append(result)
     if not maps:  # every loss is one of whole regions
-        logits = _for_softmax(seg_logit)
+        logits = for_softmax(seg_logit)
         maps = [F.cross_entropy(logits, labels, ignore_index=ignore_index, reduction="none")]
     counted = labels != ignore_index
     ranking = torch.stack(maps).sum(0)[counted].argsort(descending=True)
@@ -281,4 +281,4 @@ def hardest_pixels(stock: Callable, sampler: Any, seg_logit: Tensor, seg_label: 
 
 def accuracy(stock: Callable, pred: Tensor, *args: Any, **options: Any) -> Tensor:
     """Stock takes a single channel to say "background" everywhere."""
-    return stock(_for_softmax(pred), *args, **options)
+    return stock(for_softmax(pred), *args, **options)

@@ -8,7 +8,7 @@ from mmengine.dist import get_world_size
 from torch import Tensor, nn
 
 from mmseg_volo.ops.backend import exporting, needs_grad
-from mmseg_volo.ops.conv import conv_at_rest, to_pixels, to_planes
+from mmseg_volo.ops.conv import add_to, conv_at_rest, to_pixels, to_planes
 from mmseg_volo.ops.cpu.prepared import at_rest, prepared
 from mmseg_volo.ops.linear import linear
 from mmseg_volo.ops.recompute import cheap, remake_as
@@ -82,3 +82,18 @@ def batch_norm_relu(x: Tensor, norm: nn.modules.batchnorm._BatchNorm) -> Tensor:
     if needs_grad(x, weight):
         return cheap(lambda *terms: torch.addcmul(*terms).relu_(), shift, x, scale)
     return torch.addcmul(shift, x, scale, out=x).relu_()
+
+
+def conv_norm_relu(x: Tensor, conv: Any, norm: Any) -> Tensor:
+    """`ReLU(norm(conv(x)))`, for a convolution without a bias and a BatchNorm."""
+    if at_rest(conv.weight) and can_fold(norm):
+        return conv_at_rest(x, *folded(conv.weight, norm), conv.stride, conv.padding).relu_()
+    return batch_norm_relu(convolve(x, conv), norm)
+
+
+def conv_stage(stage: Any, x: Tensor) -> Tensor:
+    """`ConvStage.forward`, with BatchNorm and ReLU."""
+    x = conv_norm_relu(x, stage.halve.conv, stage.halve.norm)
+    for block in stage.blocks:
+        x = add_to(conv_norm_relu(x, block.conv, block.norm), x)
+    return x

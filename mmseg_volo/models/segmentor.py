@@ -16,6 +16,7 @@ from mmseg.utils import SampleList
 from torch import Tensor, nn
 
 from mmseg_volo.backbones.base import MIN_SIDE, Backbone
+from mmseg_volo.heads.detail import DetailHead, MapsOfImage
 from mmseg_volo.models.arithmetic import LazyLogits, TorchArithmetic, full_logits, most_likely
 from mmseg_volo.models.replay import run_or_replay
 from mmseg_volo.ops.conv import to_pixels, to_planes
@@ -81,14 +82,15 @@ class FusedEncoderDecoder(EncoderDecoder):
         return [self.backbone, self.neck] if self.with_neck else [self.backbone]
 
     def extract_feat(self, inputs: Tensor) -> Sequence[Tensor]:
-        return run_or_replay(self._encoder(), inputs)
+        maps = run_or_replay(self._encoder(), inputs)
+        return MapsOfImage.of(maps, inputs) if isinstance(self.decode_head, DetailHead) else maps
 
     def _forward(self, inputs: Tensor, data_samples: SampleList | None = None) -> Tensor:
         return self._scores(inputs)
 
     def _scores(self, inputs: Tensor) -> Tensor:
         """The head's logits, at its own stride."""
-        if self.overrides("extract_feat"):
+        if self.overrides("extract_feat") or isinstance(self.decode_head, DetailHead):
             return self.decode_head(self.extract_feat(inputs))
         return run_or_replay([*self._encoder(), self.decode_head], inputs)
 
@@ -131,6 +133,7 @@ class FusedEncoderDecoder(EncoderDecoder):
             stride=int(stride),
             padded_window=self.padded_length(window),
             out_length=meta["ori_shape"][axis] if "ori_shape" in meta else length,
+            tapered=self.test_cfg.get("tapered", False),
             align_corners=self.align_corners,
             margins=(left, right) if axis else (top, bottom),
             flipped=flip_direction in ("horizontal" if axis else "vertical", "diagonal"),

@@ -92,7 +92,7 @@ def describe_model(cfg: Config, model: Any, scheme: Scheme, trained: TrainedScal
         window=window,
         stride=_pair(windows.get("stride") or [side * 2 // 3 for side in window]),
         whole=is_whole,
-        tapered=is_whole,  # such a model has no rule of its own for overlaps
+        tapered=is_whole or windows.get("tapered", False),  # whole images have no other rule
         multiple=multiple,
         min_side=min_side,
         align_corners=model.align_corners,

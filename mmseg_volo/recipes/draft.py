@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.config import Config
 
 ABSENT: Any = ...  # the value of a key that a config does not have
+PLAN = "the plan"
 OPTIONS = "--cfg-options"
 SPLITS = ("train", "val", "test")
 

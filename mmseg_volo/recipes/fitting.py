@@ -86,6 +86,8 @@ def _fit_scaling(draft: Draft, scheme: Scheme) -> None:
         return  # the config's own scaling suits its pretrained weights
     is_for_photos = not mean or (len(mean) == 3 and all(100 < value < 130 for value in mean))
     draft.set("model.backbone.in_channels", images.bands if is_for_photos else len(mean), DATA)
+    if draft.get("model.decode_head.type") == "DetailHead":
+        draft.set("model.decode_head.bands", draft.get("model.backbone.in_channels"), DATA)
     if not is_for_photos:
         return  # so it was written for these images
     draft.set("model.data_preprocessor.mean", list(images.mean), DATA)
@@ -100,7 +102,7 @@ def _balance_classes(draft: Draft, root: Path, classes: int) -> None:
     weights = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
     for key in entries(draft.cfg, "model.decode_head.loss_decode"):
         loss = draft.get(key)
-        is_softmax = loss.type == "CrossEntropyLoss" and not loss.get("use_sigmoid")
+        is_softmax = str(loss.type).startswith("CrossEntropy") and not loss.get("use_sigmoid")
         if is_softmax and loss.get("class_weight") is None:
             draft.set(f"{key}.class_weight", weights, DATA)
 

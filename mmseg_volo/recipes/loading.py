@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from mmseg_volo.recipes import fitting, protocol, schedule
+from mmseg_volo.recipes import fitting, planning, protocol, schedule
 from mmseg_volo.recipes.draft import Draft, dataset_keys
 from mmseg_volo.recipes.options import apply_options
 from mmseg_volo.recipes.reading import read_config
@@ -27,6 +27,20 @@ def _make_roots_absolute(draft: Draft) -> None:
             dataset.data_root = str(Path(root).expanduser().absolute())
 
 
+def _roots(draft: Draft) -> list[str]:
+    return [draft.get(f"{key}.data_root") for key in dataset_keys(draft.cfg, "train")]
+
+
+def _use_our_segmentor(draft: Draft) -> None:
+    needs = {
+        "VOLO, whose inputs must be padded": draft.get("model.backbone.type") == "VOLO",
+        "DetailHead, which sees the image": draft.get("model.decode_head.type") == "DetailHead",
+    }
+    for reason in filter(needs.get, needs):
+        if draft.get("model.type") == "EncoderDecoder":
+            draft.set("model.type", "FusedEncoderDecoder", reason)
+
+
 def load_config(
     source: str | Path | Draft,
     *,
@@ -40,6 +54,7 @@ def load_config(
     trained_on: Scheme | None = None,
     trained_as: Config | None = None,
     testing: bool = False,
+    planned_for: planning.Request | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Config:
     """Read a config, apply the flags and then the options, and work out what follows from them.
@@ -51,6 +66,7 @@ def load_config(
         trained_on: what a checkpoint says of its data.
         trained_as: the config that a checkpoint was trained with.
         testing: leave out the `--amp` and `--compile` that a run was trained with.
+        planned_for: fill in the config's `recipe`, for training.
     """
     name = source.cfg.filename if isinstance(source, Draft) else source
     with blaming_config(f"the config {name}"):
@@ -58,8 +74,13 @@ def load_config(
         scratch_settings = draft.cfg.pop("from_scratch", {})
         if trained_as:
             protocol.follow_checkpoint(draft, trained_as)
+        options, roots = dict(options or {}), _roots(draft)
         if data_root:
             fitting.move_data(draft, data_root)
+        if planned_for and "recipe" in draft.cfg:
+            _make_roots_absolute(draft)
+            iters = planning.plan(draft, planned_for, options, new_data=_roots(draft) != roots)
+            options = {key: x for key, x in options.items() if not key.startswith("recipe.")}
         if from_scratch:
             _start_from_scratch(draft, scratch_settings)
         if iters is not None:
@@ -72,15 +93,13 @@ def load_config(
             if wanted and not draft.get(flag):
                 draft.set(flag, True, f"--{flag}")
 
-        apply_options(draft, options or {})
+        apply_options(draft, options)
 
         _make_roots_absolute(draft)
         fitting.fit_model(draft, trained_on)
         fitting.fit_padding(draft)
         schedule.fit_schedule(draft)
-        is_volo = draft.get("model.backbone.type") == "VOLO"
-        if is_volo and draft.get("model.type") == "EncoderDecoder":
-            draft.set("model.type", "FusedEncoderDecoder", "VOLO, whose inputs must be padded")
+        _use_our_segmentor(draft)
         if tta:
             protocol.use_views(draft)
     return draft.freeze()

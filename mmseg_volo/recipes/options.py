@@ -23,11 +23,13 @@ _SETTINGS = (
     "tta", "tta_model", "tta_pipeline", "val_cfg", "val_dataloader", "val_evaluator", "visualizer",
     "work_dir",
 )  # fmt: skip
-_WINDOW_KEYS = ("mode", "crop_size", "stride")
+_WINDOW_KEYS = ("mode", "crop_size", "stride", "tapered")
 
 
 def _check_is_read(draft: Draft, key: str) -> None:
     first, *rest = key.split(".")
+    if first == "recipe":
+        raise UserError(f"--cfg-options {key}: only `train quickstart` plans a recipe.")
     if first == "launcher":
         raise UserError(f"--cfg-options {key}: use --launcher.")
     if first not in (*_SETTINGS, "custom_imports"):

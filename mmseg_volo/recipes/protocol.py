@@ -28,6 +28,9 @@ def follow_checkpoint(draft: Draft, trained_as: Config) -> None:
     run's flags changed. Any other difference is the user's own doing.
     """
     cfg, stored = draft.cfg, as_draft(trained_as).cfg
+    if "recipe" in cfg and "launcher" not in cfg:  # it leaves its networks to each run's plan
+        for key in "model.backbone", "model.neck", "model.decode_head":
+            draft.set(key, value_at(stored, key, ABSENT), CHECKPOINT)
     if value_at(stored, "model.backbone.type") != draft.get("model.backbone.type"):
         return  # loading the weights will object
     as_written = as_draft(trained_as)

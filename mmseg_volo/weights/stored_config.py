@@ -53,7 +53,7 @@ def _value_of(node: ast.expr | None) -> Any:
     return ast.literal_eval(node)  # type: ignore[arg-type]
 
 
-def _plain_data(text: object) -> dict[str, Any] | None:
+def plain_data(text: object) -> dict[str, Any] | None:
     """The config's values, if MMEngine could read it without running or importing anything."""
     if not isinstance(text, str) or "{{" in text:  # MMEngine substitutes these before it parses
         return None
@@ -85,7 +85,7 @@ def _places_of_text(checkpoint: dict) -> Iterator[tuple[dict, str]]:
 
 def drop_config_code(checkpoint: dict, source: str) -> None:
     """Remove any config text that is more than plain data."""
-    unsafe = [(h, key) for h, key in _places_of_text(checkpoint) if _plain_data(h[key]) is None]
+    unsafe = [(h, key) for h, key in _places_of_text(checkpoint) if plain_data(h[key]) is None]
     for holder, key in unsafe:
         holder.pop(key, None)
     if unsafe:
@@ -166,7 +166,7 @@ def _without_pretrained(value: Any) -> Any:
 
 def _stored_config(checkpoint: dict, source: str) -> dict[str, Any]:
     texts = [holder[key] for holder, key in _places_of_text(checkpoint)]
-    config = _plain_data(texts[0]) if texts else None
+    config = plain_data(texts[0]) if texts else None
     if not config or "model" not in config:
         raise UserError(f"{source} holds no config that is plain data. {_ADVICE}")
     config["model"] = _without_pretrained(config["model"])

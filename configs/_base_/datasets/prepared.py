@@ -1,29 +1,21 @@
-# What `mmseg-volo prepare` writes. Images larger than `scale` are shrunk to fit it,
-# and those smaller than a crop are enlarged.
+# What `mmseg-volo prepare` writes. Images larger than `scale` are shrunk to fit it.
 train_pipeline = [
     dict(type="LoadImageFromFile"),
     dict(type="LoadAnnotations"),
     dict(
-        type="RandomScaleCrop",
+        type="RandomView",
         scale=(1152, 288),
-        enlarge=False,
-        min_side=160,
-        ratio_range=(0.6, 1.4),
         crop_size=(160, 160),
+        zoom=1.35,
         focus_prob=0.7,
-        flip_prob=0.5,
+        mirror=True,
     ),
-    dict(
-        type="FastPhotoMetricDistortion",
-        hue_delta=4,
-        saturation_range=(0.7, 1.3),
-        contrast_range=(0.7, 1.3),
-    ),
+    dict(type="RandomLighting"),
     dict(type="PackSegInputs"),
 ]
 test_pipeline = [
     dict(type="LoadImageFromFile"),
-    dict(type="ShrinkToFit", scale=(1152, 288), min_side=160),
+    dict(type="ShrinkToFit", scale=(1152, 288)),
     dict(type="LoadAnnotations"),
     dict(type="PackSegInputs"),
 ]

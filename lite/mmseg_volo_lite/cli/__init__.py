@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+import time
 import traceback
 import warnings
 from argparse import Namespace
@@ -45,6 +46,7 @@ def _run(args: Namespace) -> int | None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0, 2 for a fault of the user's, or 128 plus a signal's number."""
     args = parse(sys.argv[1:] if arguments is None else arguments)
+    args.started = time.monotonic()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     terminate = signal.signal(signal.SIGTERM, _stop)  # so that half-written files are removed

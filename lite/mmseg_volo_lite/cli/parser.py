@@ -51,6 +51,8 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Arg
 
     add = command("train", "commands.runs", "train a model", "config", *_RUN_FLAGS).add_argument
     add("--iters", type=int, metavar="N", help="optimiser steps; rescales the schedule")
+    add("--minutes", type=float, metavar="M", help="for quickstart: how long the command takes")
+    add("--backbone", metavar="NAME", help="for quickstart: one of ours, or a timm model")
     add("--from-scratch", action="store_true", help="start without pretrained weights")
     add("--resume", action="store_true", help="continue the work dir's run, if it holds one")
 

@@ -23,10 +23,11 @@ from mmseg_volo_lite.labels.legend import Legend, infer_legend
 from mmseg_volo_lite.labels.mask_survey import Survey
 from mmseg_volo_lite.labels.masks import Mask, read_mask
 from mmseg_volo_lite.labels.pairing import check_same_size, no_image, no_mask, pair_folders
-from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme, count_values
+from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme
 from mmseg_volo_lite.labels.sources import spell
 from mmseg_volo_lite.parallel import all_of
 from mmseg_volo_lite.prepare.image_survey import ImageFacts, ImageSurvey, facts_of, fingerprint
+from mmseg_volo_lite.prepare.measuring import Tally, measure
 from mmseg_volo_lite.tables import table_text
 
 
@@ -188,24 +189,34 @@ def prepare(
 
     with new_folder(out) as folder:
 
-        def write(pair: _Pair) -> tuple[str, np.ndarray]:
+        def label_file(pair: _Pair) -> Path:
+            return folder / "labels" / pair.split / f"{pair.name}.png"
+
+        def write(pair: _Pair) -> Tally:
             mask = read_mask(pair.mask)
             labels = mask.relabelled([legend.class_of[mark] for mark in mask.marks])
             labels = upright(labels, pair.orientation if pair.as_stored else 1)
-            scheme.write_mask(folder / "labels" / pair.split / f"{pair.name}.png", labels)
+            scheme.write_mask(label_file(pair), labels)
             copy = folder / "images" / pair.split / f"{pair.name}{pair.image.suffix}"
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(pair.image, copy)
-            return pair.split, count_values(labels)
+            return Tally.of(labels)
 
         pixels = {"train": np.zeros(256, int), "val": np.zeros(256, int)}
-        for split, counts in all_of(write, pairs, "writing"):
-            pixels[split] += counts
+        files, tallies = [], []
+        for pair, tally in zip(pairs, all_of(write, pairs, "writing"), strict=True):
+            pixels[pair.split] += tally.pixels
+            if pair.split == "train":
+                files.append(label_file(pair))
+                tallies.append(tally)
+        measured = measure(
+            lambda n: scheme.read_labels(files[n]), len(files), scheme.classes, tallies
+        )
         description: dict = dict(classes=scheme.classes, palette=scheme.palette)
         description |= dict(train_pixels=pixels["train"][: len(scheme.classes)].tolist())
         origin = replace(legend.sources, turned=any(pair.as_stored for pair in pairs))
         description |= dict(image_format=image_format.to_meta(), sources=asdict(origin))
-        write_json(folder / DESCRIPTION, description)
+        write_json(folder / DESCRIPTION, description | dict(measured=measured.to_meta()))
 
     for split, counts in pixels.items():
         if absent := [name for name, count in zip(legend.classes, counts) if not count]:

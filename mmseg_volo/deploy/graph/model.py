@@ -20,6 +20,7 @@ from mmseg_volo.deploy.graph.recorded import Part, record
 from mmseg_volo.deploy.graph.resizing import resize_and_crop
 from mmseg_volo.deploy.window import WindowModel
 from mmseg_volo.heads.decoders import FusedSegformerHead, FusedUPerHead
+from mmseg_volo.heads.detail import DetailHead
 from mmseg_volo.heads.fused import covers_segformer_head, covers_uper_head
 from mmseg_volo.heads.neck import PyramidNeck
 from mmseg_volo.layers.forms import is_observed
@@ -91,7 +92,10 @@ def _written(network: Any, maps: list[Value]) -> list[Value] | None:
 
 def _scores(window: WindowModel, padded: Value, example: Tensor, any_size: bool) -> Value:
     maps, examples = [padded], [window.network_input(example)]
+    image = examples[0]
     for part in _parts(window.segmentor):
+        if isinstance(part.network, DetailHead):
+            maps, examples = [*maps, padded], [*examples, image]
         maps = _written(part.network, maps) or record(part, maps, examples, any_size)
         examples = part(examples)
     (scores,) = maps

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mmseg_volo.deploy.graph.builder import OPSET, Value
 from mmseg_volo.deploy.graph.layers import in_pooling_cell
+from mmseg_volo.heads.detail import DetailHead, MapsOfImage
 
 
 class Part(nn.Module):
@@ -23,6 +24,8 @@ class Part(nn.Module):
         self.network, self.takes_image = network, takes_image
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        if isinstance(self.network, DetailHead):  # the image comes last
+            return [self.network(MapsOfImage.of(maps[:-1], maps[-1]))]
         result = self.network(maps[0] if self.takes_image else tuple(maps))
         return [result] if isinstance(result, Tensor) else list(result)
 
