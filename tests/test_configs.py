@@ -97,15 +97,13 @@ def test_balanced_weights_follow_the_data_and_yield_to_the_users(tmp_path):
         (tmp_path / "config.py").write_text(cfg.pretty_text)
         return cfg.model.decode_head.loss_decode.get("class_weight")
 
-    common, rare = weights("quickstart", [99, 1])
+    common, rare = weights("quickstart", [99, 1], balance_classes=True)
     assert rare > 5 * common
     assert weights(tmp_path / "config.py", [1, 99]) == [rare, common]
     assert weights(tmp_path / "config.py", [1, 99], balance_classes=False) is None
-    (tmp_path / "mine.py").write_text(
-        f"_base_ = {str(config_path('quickstart'))!r}\n"
-        "model = dict(decode_head=dict(loss_decode=dict(class_weight=[1.0, 2.0])))"
-    )
-    assert weights(tmp_path / "mine.py", [99, 1]) == [1.0, 2.0]
+    own = "balance_classes = True\n"
+    own += "model = dict(decode_head=dict(loss_decode=dict(class_weight=[1, 2])))"
+    assert weights(child(tmp_path, own, "quickstart"), [99, 1]) == [1, 2]
 
 
 def child(folder, text, base="demo"):

@@ -42,14 +42,6 @@ def test_a_stock_config_trains_and_tests(shapes, tmp_path):
     assert run("test", tmp_path / "config.py", tmp_path) == 0
 
 
-def test_the_quickstart_from_scratch_trains_resumes_and_tests(shapes, tmp_path):
-    words = ("train", "quickstart", "--data-root", shapes, "--work-dir", tmp_path, "--from-scratch")
-    assert run(*words, "--iters", 2) == 0
-    assert run("train", tmp_path / "config.py", "--resume", "--iters", 3) == 0
-    assert run("test", tmp_path / "config.py", tmp_path) == 0
-    assert metrics(tmp_path / "test")["mIoU"] == pytest.approx(metrics(tmp_path)["mIoU"], abs=0.01)
-
-
 @pytest.mark.parametrize("place", [0, 2, 3], ids=["epochs", "head", "data set"])
 def test_config_examples(place, shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -326,7 +326,7 @@ def test_the_stock_apis_agree_with_ours(trained, shapes):
         inferencer = MMSegInferencer(config, checkpoint, device="cpu")
         assert np.array_equal(inferencer(image)["predictions"], want)
     with pytest.raises(UserError, match="does not fit"):
-        init_model(config_path("quickstart"), checkpoint, "cpu")
+        init_model(config_path("transnext_micro_segformer_ade20k"), checkpoint, "cpu")
 
 
 @pytest.mark.parametrize("order", ["mmseg.apis, mmseg_volo", "mmseg_volo, mmseg.apis"])

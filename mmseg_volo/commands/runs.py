@@ -19,9 +19,9 @@ from mmseg_volo.recipes.machine import Machine
 from mmseg_volo.recipes.options import parse_options
 from mmseg_volo.recipes.planning import Request, describe_plan, plan_entry
 from mmseg_volo.recipes.reading import read_config
-from mmseg_volo.weights.stored_config import plain_data
+from mmseg_volo.recipes.resuming import began_without_plan, stored_recipe
 from mmseg_volo_lite.errors import UserError, blaming_config
-from mmseg_volo_lite.work_dir import CONFIG, checkpoints_in, is_ours
+from mmseg_volo_lite.work_dir import CONFIG, checkpoints_in
 
 # The user has asked for these changes in so many words.
 _EXPECTED = ("--amp", "--cfg-options", "--compile", "--from-scratch", "--iters", "--split", "--tta")
@@ -66,27 +66,18 @@ def _worth_saying(adjustments: list[dict]) -> list[dict]:
     return list(distinct.values())
 
 
-def _run_to_resume(draft: Draft, args: Namespace) -> dict[str, Any]:
-    """Its config's values, if there is such a run. It keeps its plan, even on another machine."""
-    folder = parse_options(args.cfg_options).get("work_dir")
-    config = Path(args.work_dir or folder or _work_dir(draft.cfg, args), CONFIG)
-    if not (args.resume and checkpoints_in(config.parent) and is_ours(config)):
-        return {}
-    return (plain_data(config.read_text("utf-8")) or {}) | dict(work_dir=str(config.parent))
-
-
-def _read_for_training(args: Namespace) -> Draft:
-    """The config. A quickstart run of format version 1 has no plan, so its own config serves."""
+def _read_for_training(args: Namespace, options: dict[str, Any]) -> tuple[Draft, Path]:
+    """The config, and the work dir that it will have."""
     with blaming_config(f"the config {args.config}"):
         draft = read_config(args.config)
-        run = _run_to_resume(draft, args) if "recipe" in draft.cfg else {}
-        if "model" in run and "recipe" not in run:
-            print(f"This run goes on with its own {CONFIG}, as it began without a plan.")
-            return read_config(Path(run["work_dir"], CONFIG))
-    return draft
+        folder = Path(args.work_dir or options.get("work_dir") or _work_dir(draft.cfg, args))
+        if "recipe" in draft.cfg and args.resume and began_without_plan(folder):
+            print(f"This run began without a plan, so it goes on with {folder / CONFIG}.")
+            draft = read_config(folder / CONFIG)
+    return draft, folder
 
 
-def _request(draft: Draft, args: Namespace) -> Request | None:
+def _request(draft: Draft, args: Namespace, folder: Path) -> Request | None:
     """What the planner is to know, if the config has a recipe."""
     flags = dict(minutes=args.minutes, backbone=args.backbone)
     parts = {name: value for name, value in flags.items() if value is not None}
@@ -99,17 +90,17 @@ def _request(draft: Draft, args: Namespace) -> Request | None:
         return None
     parts |= {} if args.iters is None else dict(iters=args.iters)
     parts |= dict(pretrained=False) if args.from_scratch else {}
-    resumed = _run_to_resume(draft, args).get("recipe")
+    resumed = stored_recipe(folder) if args.resume else None
     return Request(machine=Machine.detected(args.launcher), parts=parts, resumed=resumed)
 
 
 def train(args: Namespace) -> None:
     """Run the config with the flags applied, after saying which settings were adjusted."""
     options = parse_options(args.cfg_options)
-    draft = _read_for_training(args)
+    draft, folder = _read_for_training(args, options)
     cfg = load_config(
         draft,
-        planned_for=_request(draft, args),
+        planned_for=_request(draft, args, folder),
         data_root=args.data_root,
         iters=args.iters,
         from_scratch=args.from_scratch,

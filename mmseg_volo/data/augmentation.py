@@ -29,7 +29,7 @@ class RandomView(BaseTransform):
 
     Args:
         zoom: it is up to this many times larger or smaller.
-        focus_prob: the share of crops that are placed on one of the image's classes, each as likely.
+        focus_prob: the share of crops that lie on one of the image's classes, each as likely.
         mirror: half of the crops are mirrored.
         turn: half of the crops are turned by right angles, and the others by any angle.
     """
@@ -46,7 +46,7 @@ class RandomView(BaseTransform):
         mirror: bool = False,
         turn: bool = False,
     ) -> None:
-        self.scale, self.ratio, self.zoom = np.broadcast_to(scale, 2), ratio, zoom
+        self.scale, self.ratio, self.zoom = np.broadcast_to(scale, 2).tolist(), ratio, zoom
         self.crop_size = np.broadcast_to(crop_size, 2)
         self.focus_prob, self.mirror, self.turn = focus_prob, mirror, turn
 

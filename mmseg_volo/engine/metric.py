@@ -17,7 +17,7 @@ from mmseg_volo_lite.labels.pairing import check_same_size
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
 from mmseg_volo_lite.scoring.confusion import Confusion, count_pairs
-from mmseg_volo_lite.scoring.drawing import data_url, photo_of, shrink
+from mmseg_volo_lite.scoring.drawing import data_url, errors_shown, overlaid, photo_of, shrink
 
 _WORST_KEPT = 8
 _THUMBNAIL = 360
@@ -170,9 +170,11 @@ class ExactIoUMetric(BaseMetric):
         entries = []
         for entry in self.worst:
             path, maps = Path(entry["image"]), entry["maps"]
-            photo = data_url(photo_of(path, scheme.image_format, maps[0].shape), "jpeg")
-            pictures = [data_url(scheme.paint(classes), "png") for classes in maps]
-            entries.append(dict(name=path.name, mIoU=entry["mIoU"], pictures=[photo, *pictures]))
+            photo = photo_of(path, scheme.image_format, maps[0].shape)
+            shown = [photo, *(overlaid(photo, classes, scheme) for classes in maps)]
+            shown.append(errors_shown(photo, maps[0], maps[1], scheme))
+            pictures = [data_url(picture, "jpeg") for picture in shown]
+            entries.append(dict(name=path.name, mIoU=entry["mIoU"], pictures=pictures))
         return entries
 
 

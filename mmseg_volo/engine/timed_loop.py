@@ -26,6 +26,8 @@ class TimedTrainLoop(GuardedTrainLoop):
     as shares of it. While the loop runs, its `max_iters` is the estimate of the real number.
     """
 
+    _max_iters: int
+
     def __init__(self, runner: Any, dataloader: dict, minutes: float, **options: Any) -> None:
         super().__init__(runner, dataloader, **options)
         if not 0 < minutes < math.inf:
@@ -95,7 +97,7 @@ class TimedTrainLoop(GuardedTrainLoop):
         self._next_look = self._iter + max(int(pause), 1)
 
     def _leave_out_validation(self) -> None:
-        """Note how long the validation before this step took, and keep it out of the steps' pace."""
+        """Note how long the validation before this step took. It is no part of the steps' pace."""
         self._validation_seconds = self._spent() - self._step_ended
         self._last_look = self._last_look[0], self._last_look[1] + self._validation_seconds
 

@@ -80,8 +80,9 @@ class DetailHead(FusedLossHead):
         cfgs = dict(conv_cfg=self.conv_cfg, norm_cfg=self.norm_cfg, act_cfg=self.act_cfg)
         self.bands, self.details, widths = bands, nn.ModuleList(), [bands]
         for stride in finer:
-            widths.append(channels * _WIDTHS[stride])
-            self.details.append(ConvStage(*widths[-2:], 1, side=4 if stride == 2 else 3, **cfgs))
+            width, side = channels * _WIDTHS[stride], 4 if stride == 2 else 3
+            self.details.append(ConvStage(widths[-1], width, depth=1, side=side, **cfgs))
+            widths.append(width)
         *fine_widths, coarse = *widths[1:], *in_channels
         self.refinements = nn.ModuleList()  # from the coarsest level up
         for stride, fine in reversed(list(zip(levels, fine_widths))):
@@ -108,7 +109,8 @@ class DetailHead(FusedLossHead):
         x, levels = self.even_image(inputs), []
         for stage in self.details:
             levels.append(x := stage(x))
-        *levels, x = *levels, *self._transform_inputs(inputs)
+        levels += self._transform_inputs(inputs)
+        x = levels.pop()
         for refine, fine in zip(self.refinements, reversed(levels)):
             x = refine(x, fine)
         return self.cropped(F.pixel_shuffle(self.cls_seg(x), 2), inputs)

@@ -151,10 +151,12 @@ def covers_detail_head(head: Any) -> bool:
 
 def detail_head(head: Any, inputs: Any) -> Tensor:
     """`DetailHead.forward`."""
-    x, levels = head.even_image(inputs), []
+    x = to_pixels(head.even_image(inputs))
+    levels: list[Tensor] = []
     for stage in head.details:
-        levels.append(conv_stage(stage, levels[-1] if levels else to_pixels(x)))
-    *levels, x = *levels, *_selected(head, inputs)
+        levels.append(x := conv_stage(stage, x))
+    levels += _selected(head, inputs)
+    x = levels.pop()
     for step, fine in zip(head.refinements, reversed(levels)):
         enlarged = resize(convolve(x, step.from_coarse), fine.shape[1:3])
         total = add_to(enlarged, convolve(fine, step.from_fine) if step.from_fine else fine)

@@ -11,7 +11,7 @@ from mmseg_volo.backbones.timm_pyramid import ON_THE_HUB, import_timm
 from mmseg_volo.recipes.catalogue import config_path
 from mmseg_volo_lite.errors import UserError
 
-_FAMILIES = dict(convnet=convnet.SIZES, transnext=transnext.SIZES, volo=volo.SIZES)
+_FAMILIES: dict[str, dict] = dict(convnet=convnet.SIZES, transnext=transnext.SIZES, volo=volo.SIZES)
 OURS = [f"{family}_{size}" for family, sizes in _FAMILIES.items() for size in sizes]
 
 
@@ -74,7 +74,7 @@ def _timms(name: str, pretrained: bool, coarsest: int) -> dict[str, Any]:
     if len(by_stride) < 2:
         raise UserError(f"--backbone {name} has maps of one size only. Choose one with a pyramid.")
     indices = [index for index, _ in by_stride.values()]
-    backbone = dict(type="TimmPyramid", arch=name.partition(".")[0], out_indices=indices)
+    backbone: dict = dict(type="TimmPyramid", arch=name.partition(".")[0], out_indices=indices)
     maps = dict(enumerate((width, stride) for stride, (_, width) in by_stride.items()))
     model: dict[str, Any] = dict(backbone=backbone, decode_head=_head_on(maps))
     if pretrained:
@@ -84,7 +84,7 @@ def _timms(name: str, pretrained: bool, coarsest: int) -> dict[str, Any]:
     return model
 
 
-def model_around(name: str, *, pretrained: bool, crop: int, coarsest: int) -> dict[str, Any]:
+def model_around(name: str, *, pretrained: bool, crop: int, coarsest: int = 32) -> dict[str, Any]:
     """The settings of a config's `model` that follow from its backbone.
 
     Args:

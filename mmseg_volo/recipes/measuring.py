@@ -14,11 +14,15 @@ from mmengine.registry import init_default_scope
 from mmseg_volo.data.building import build_dataset, label_readers, parts_of
 from mmseg_volo.data.datasets import is_plain_folders
 from mmseg_volo.recipes.draft import value_at
+from mmseg_volo.recipes.options import apply_options
+from mmseg_volo.recipes.reading import as_draft
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import read_json
 from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED
 from mmseg_volo_lite.prepare.measuring import DataFacts, measure
+
+_ABOUT_DATA = ("custom_imports", "train_dataloader", "model.decode_head.ignore_index")
 
 
 def _stored(cfg: Mapping[str, Any], dataset: Any) -> DataFacts | None:
@@ -43,8 +47,11 @@ def _labels_of(part: Any, index: int) -> np.ndarray:
     raise UserError("The training pipeline loads no labels. Add LoadAnnotations.")
 
 
-def training_facts(cfg: Config) -> tuple[DataFacts, ImageFormat]:
-    """Of the data set in `train_dataloader`."""
+def training_facts(cfg: Config, options: Mapping[str, Any]) -> tuple[DataFacts, ImageFormat]:
+    """Of the data set in `train_dataloader`, as `--cfg-options` will leave it."""
+    final = as_draft(cfg)
+    apply_options(final, {key: x for key, x in options.items() if key.startswith(_ABOUT_DATA)})
+    cfg = final.cfg
     init_default_scope(cfg.get("default_scope", "mmseg"))
     settings = cfg.train_dataloader.dataset
     dataset = build_dataset(settings, {value_at(cfg, "model.decode_head.ignore_index", IGNORED)})

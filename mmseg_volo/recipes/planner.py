@@ -15,11 +15,11 @@ from mmseg_volo_lite.prepare.measuring import ClassShape, DataFacts
 
 # Microseconds that one core with bfloat16 takes to train on one pixel.
 _COSTS = dict(
-    convnet_pico=0.5, convnet_nano=0.7, convnet_micro=1.5, convnet_tiny=6, volo_pico=1,
+    convnet_pico=0.35, convnet_nano=0.5, convnet_micro=1.3, convnet_tiny=5, volo_pico=1,
     transnext_pico=2, transnext_micro=7, transnext_tiny=10, transnext_small=18, transnext_base=26,
     volo_d1=6, volo_d2=11, volo_d3=16, volo_d4=32, volo_d5=50, own=7,
 )  # fmt: skip
-_COST_OF_OTHERS = 1.5
+_COST_OF_OTHERS = 1.2
 _FROM_SCRATCH = ("convnet_pico", "convnet_nano", "convnet_micro", "convnet_tiny")
 _GPU_STEP_SECONDS = 0.04  # Python needs this long, however fast the card
 _LEANS = 0.6  # of a class to one side of the images
@@ -99,7 +99,7 @@ def _plan_augmentation(plan: Plan, data: DataFacts, images: ImageFormat) -> None
     plan.choose("zoom", 1.35, "new images will not have quite the same scale")
     is_deep = images.dtype != "uint8"
     reason = "values of over 8 bits may be measurements" if is_deep else "exposure varies"
-    plan.choose("lighting", 0.0 if is_deep else 0.25, reason)
+    plan.choose("lighting", 0.0 if is_deep else 0.15, reason)
     rarest = min(objects, key=lambda name: objects[name].share)
     plan.choose("focus", 0.7, f"{rarest} covers {objects[rarest].share:.2%} of the pixels")
 
@@ -107,7 +107,7 @@ def _plan_augmentation(plan: Plan, data: DataFacts, images: ImageFormat) -> None
 def _sensible_minutes(data: DataFacts, machine: Machine, scale: float, speed: float) -> float:
     """About what a small model needs for 300 passes over the pixels."""
     pixels = data.images * math.prod(data.typical) * scale**2
-    cost = _COSTS["transnext_tiny" if machine.gpu_memory else "convnet_pico"]
+    cost = _COSTS["transnext_tiny" if machine.gpu_memory else "convnet_nano"]
     limits = (5, 120) if machine.gpu_memory else (10, 40)
     return float(np.clip(300 * pixels * cost / 1e6 / speed / 60, *limits))
 
@@ -116,8 +116,8 @@ def _plan_model(plan: Plan, data: DataFacts, machine: Machine, work: float) -> N
     """`work` is the run's microseconds of one core."""
     pretrained = plan.choose("pretrained", True, "ImageNet's weights make up for few images")
     if not pretrained:
-        # Each size needs a billion pixels for each microsecond that it costs.
-        affordable = [name for name in _FROM_SCRATCH if _COSTS[name] ** 2 * 2e9 <= work]
+        # A model that costs twice as much for each pixel also needs twice as many pixels.
+        affordable = [name for name in _FROM_SCRATCH if _COSTS[name] ** 2 * 7e8 <= work]
         backbone = max(affordable, key=_COSTS.__getitem__, default=_FROM_SCRATCH[0])
         reason = "the largest that can learn from random weights in this time"
     elif machine.gpu_memory >= 32 and data.images >= 1000:
@@ -145,7 +145,7 @@ def _plan_optimiser(plan: Plan, machine: Machine) -> None:
     else:
         plan.choose("optimizer", "MuonAdamW", "it gets further than AdamW in few steps")
     if not pretrained:
-        rate = 0.01 * (_COSTS["convnet_pico"] / _COSTS.get(backbone, _COST_OF_OTHERS)) ** 0.25
+        rate = 0.008 * (_COSTS["convnet_nano"] / _COSTS.get(backbone, _COST_OF_OTHERS)) ** 0.5
         rate = plan.choose("lr", float(f"{rate:.2g}"), "for a model of this size")
         plan.choose("backbone_lr", rate, "the backbone starts from random weights too")
         return
@@ -161,7 +161,7 @@ def _plan_steps(
     cost = _COSTS.get(plan.recipe["backbone"], _COST_OF_OTHERS) + 0.01 * len(data.classes)
     pixels, crop_pixels = 60e6 * minutes * speed / cost, plan.recipe["crop"] ** 2
     # Few, large steps learn less, but tiny ones leave the device idle.
-    least = max(2**19 // crop_pixels if machine.gpu_memory else 2**16 // crop_pixels, 4)
+    least = max(2**19 // crop_pixels if machine.gpu_memory else 2**17 // crop_pixels, 4)
     each = int(np.clip(pixels / 10_000 / crop_pixels / machine.ranks, min(least, 16), 16))
     batch = plan.choose("batch", each * machine.ranks, f"{each} crops keep a device busy")
     steps = pixels / batch / crop_pixels
@@ -195,6 +195,6 @@ def make_plan(
     _plan_optimiser(plan, machine)
     _plan_steps(plan, data, machine, minutes, speed)
     workers = min(machine.cores - 1, 8) if machine.gpu_memory else machine.cores // 8
-    plan.choose("workers", workers, f"for {machine.cores} cores")
+    plan.choose("workers", workers, "by the number of cores")
     plan.choose("cache_mb", _multiple(250 * machine.memory, 100), "a quarter of the memory")
     return plan

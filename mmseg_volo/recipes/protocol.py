@@ -29,7 +29,7 @@ def follow_checkpoint(draft: Draft, trained_as: Config) -> None:
     """
     cfg, stored = draft.cfg, as_draft(trained_as).cfg
     if "recipe" in cfg and "launcher" not in cfg:  # it leaves its networks to each run's plan
-        for key in "model.backbone", "model.neck", "model.decode_head":
+        for key in "model.backbone", "model.neck", "model.decode_head", "tta":
             draft.set(key, value_at(stored, key, ABSENT), CHECKPOINT)
     if value_at(stored, "model.backbone.type") != draft.get("model.backbone.type"):
         return  # loading the weights will object
@@ -72,7 +72,10 @@ def use_views(draft: Draft) -> None:
     if own and draft.is_chosen("tta.ratios"):
         raise UserError("--cfg-options tta.ratios: the config's tta_pipeline sets the views.")
     if not own and not draft.get("tta.ratios"):
-        raise UserError("--tta needs `tta = dict(ratios=...)` or a `tta_pipeline` in the config.")
+        raise UserError(
+            "--tta needs `tta = dict(ratios=...)` or a `tta_pipeline` in the config. A quickstart "
+            "run with recipe.mirror=False has none, as --tta mirrors the images."
+        )
     if not own:
         draft.merge("model", draft.get("tta.model", {}), _TTA)
     for key in dataset_keys(draft.cfg, "test"):

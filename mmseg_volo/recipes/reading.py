@@ -33,11 +33,12 @@ def pipeline_keys(cfg: Any) -> list[str]:
     return [f"{key}.pipeline" for key in dataset_keys(cfg, wrappers=True)]
 
 
-def _ancestors(path: str) -> Iterator[str]:
+def ancestors(path: str) -> Iterator[str]:
+    """The files that a config inherits from, near and far."""
     for base in Config._get_base_files(path):
         parent = Config._get_cfg_path(base, path)[0]
         yield parent
-        yield from _ancestors(parent)
+        yield from ancestors(parent)
 
 
 def _follow_redefined_pipelines(draft: Draft, path: Path) -> None:
@@ -46,7 +47,7 @@ def _follow_redefined_pipelines(draft: Draft, path: Path) -> None:
     for name in PIPELINES:
         if not draft.get(name) or draft.get(name) in map(draft.get, keys):
             continue
-        inherited = [plain_content(Config.fromfile(x)).get(name) for x in _ancestors(str(path))]
+        inherited = [plain_content(Config.fromfile(x)).get(name) for x in ancestors(str(path))]
         for key in keys:
             if draft.get(key) and draft.get(key) in inherited:
                 draft.set(key, draft.get(name), f"the config's {name}")
@@ -62,7 +63,7 @@ def _check_no_old_keys(cfg: Config, path: Path) -> None:
     for old, new in _RENAMED.items():
         if not cfg.get(old) or cfg[old] == value_at(cfg, "randomness.seed"):
             continue
-        excused = filter(_may_have_leftovers, (str(path), *_ancestors(str(path))))
+        excused = filter(_may_have_leftovers, (str(path), *ancestors(str(path))))
         if cfg[old] not in (Config.fromfile(file).get(old) for file in excused):
             raise UserError(f"{path} sets {old}, which only MMSegmentation 0.x reads. Use {new}.")
 

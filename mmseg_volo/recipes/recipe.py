@@ -94,8 +94,8 @@ def _windows(recipe: Mapping[str, Any]) -> dict[str, Any]:
 def _backbone(recipe: Mapping[str, Any], is_photo: bool) -> dict[str, Any]:
     if recipe["backbone"] == OWN:
         return {}
-    wishes = {name: recipe.get(name) for name in ("pretrained", "crop", "coarsest")}
-    model = model_around(recipe["backbone"], **wishes)  # type: ignore[arg-type]
+    wishes = {name: recipe[name] for name in ("pretrained", "crop", "coarsest") if name in recipe}
+    model = model_around(recipe["backbone"], **wishes)
     if not is_photo:  # other images are scaled by their own statistics
         model.pop("data_preprocessor", None)
     settings = {"model.backbone": model.pop("backbone")}
@@ -111,11 +111,14 @@ def settings_of(recipe: Mapping[str, Any], data: DataFacts, is_photo: bool) -> d
     """
     loop = "TimedTrainLoop" if recipe["minutes"] else "GuardedTrainLoop"
     backbone_share = round(recipe["backbone_lr"] / recipe["lr"], 8)
+    no_views: dict = {} if recipe["mirror"] else {"tta.ratios": ()}  # --tta would mirror
+    is_muon = recipe["optimizer"] == "MuonAdamW"
+    momentum = {"optim_wrapper.optimizer.momentum": 0.9} if is_muon else {}
     return dict(
         scale=_resizing(recipe, data),
         same_view=_resizing(recipe, data),
         crop=_windows(recipe),
-        mirror={"RandomView.mirror": recipe["mirror"]},
+        mirror={"RandomView.mirror": recipe["mirror"], **no_views},
         turn={"RandomView.turn": recipe["turn"]},
         zoom={"RandomView.zoom": recipe["zoom"]},
         lighting={"RandomLighting.strength": recipe["lighting"]},
@@ -124,7 +127,7 @@ def settings_of(recipe: Mapping[str, Any], data: DataFacts, is_photo: bool) -> d
         minutes={"train_cfg.type": loop, "train_cfg.minutes": recipe["minutes"] or ABSENT},
         backbone=_backbone(recipe, is_photo),
         channels={"model.decode_head.channels": recipe["channels"]},
-        optimizer={"optim_wrapper.optimizer.type": recipe["optimizer"]},
+        optimizer={"optim_wrapper.optimizer.type": recipe["optimizer"], **momentum},
         lr={"optim_wrapper.optimizer.lr": recipe["lr"]},
         backbone_lr={"optim_wrapper.paramwise_cfg.backbone_lr_mult": backbone_share},
         batch={"train_cfg.batch_size": recipe["batch"]},

@@ -20,6 +20,7 @@ from mmseg_volo_lite.labels.sources import IGNORED, Sources
 
 MAX_CLASSES = 255
 DESCRIPTION = "dataset.json"
+_BACKGROUND_NAMES = ("background", "bg", "unlabelled", "unlabeled", "none", "nothing")
 
 
 def count_values(labels: np.ndarray) -> np.ndarray:
@@ -28,6 +29,15 @@ def count_values(labels: np.ndarray) -> np.ndarray:
     parts = (flat[None, start : start + 2**24] for start in range(0, len(flat), 2**24))
     counts = [cv2.calcHist([part], [0], None, [256], [0, 256]).ravel() for part in parts]
     return np.array(counts, int).sum(0)
+
+
+def _background(meta: Mapping[str, Any], classes: Sequence[str]) -> str | None:
+    """The class that is named so, or else a first class that covers most of the pixels."""
+    if "background" in meta:
+        return meta["background"] if meta["background"] in classes else None
+    named = (name for name in classes if name.lower().strip("_") in _BACKGROUND_NAMES)
+    pixels = meta.get("train_pixels") or [0]
+    return next(named, classes[0] if pixels[0] > 0.6 * sum(pixels) else None)
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Scheme:
     ignored: tuple[int, ...] = (IGNORED,)
     image_format: ImageFormat = field(default_factory=ImageFormat)
     sources: Sources | None = field(default=None, compare=False)  # the masks given to `prepare`
+    background: str | None = field(default=None, compare=False)  # overlays leave it unpainted
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], source: object = "metainfo") -> Self:
@@ -71,7 +82,10 @@ class Scheme:
         if sources and len(sources.values) != len(classes):
             raise UserError(f'{source}: "sources" needs values for each class. Mend or remove it.')
         palette = tuple(map(tuple, colours))
-        return cls(classes, palette, tuple(values), tuple(ignored), image_format, sources)
+        background = _background(meta, classes)
+        return cls(
+            classes, palette, tuple(values), tuple(ignored), image_format, sources, background
+        )
 
     def to_meta(self) -> dict[str, Any]:
         """What `from_meta` takes, in plain types."""
@@ -81,6 +95,7 @@ class Scheme:
             label_values=self.values,
             ignored_values=self.ignored,
             image_format=self.image_format.to_meta(),
+            background=self.background,
         )
         return meta | dict(sources=asdict(self.sources)) if self.sources else meta
 

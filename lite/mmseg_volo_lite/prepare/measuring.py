@@ -33,7 +33,6 @@ class DataFacts:
 
     images: int
     typical: tuple[int, int]
-    longest_side: int
     same_view: bool  # whether a larger image shows larger objects, and not more of them
     classes: dict[str, ClassShape]  # those that occur
 
@@ -115,7 +114,7 @@ def _worth_measuring(tallies: Mapping[int, Tally], classes: int) -> list[int]:
     chosen[evenly_spread(len(numbers), _SPREAD)] = True
     for showing in shows.T:
         others = np.flatnonzero(showing & ~chosen)
-        missing = max(_EXAMPLES - np.count_nonzero(showing & chosen), 0)
+        missing = max(_EXAMPLES - int(np.sum(showing & chosen)), 0)
         chosen[others[evenly_spread(len(others), missing)]] = True
     return numbers[chosen].tolist()
 
@@ -172,7 +171,6 @@ def measure(
     return DataFacts(
         images=images,
         typical=(height, width),
-        longest_side=max(map(max, sizes)),
         same_view=same_view,
         classes={
             classes[number]: _shape(own, pixels[number] / pixels.sum(), common_side)

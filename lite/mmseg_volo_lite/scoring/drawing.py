@@ -16,6 +16,7 @@ from mmseg_volo_lite.images.reading import ImageFormat, conform, viewable
 from mmseg_volo_lite.labels.scheme import Scheme
 
 _JPEG_SIDE = 65_500  # the format's limit
+_WRONG, _MISSED = (255, 128, 0), (0, 190, 255)  # as the report's legend names them
 
 
 def shrink(picture: np.ndarray, side: int, how: int = cv2.INTER_AREA) -> np.ndarray:
@@ -38,9 +39,24 @@ def photo_of(path: Path, image_format: ImageFormat, size: Sequence[int]) -> np.n
 
 
 def overlaid(rgb: np.ndarray, mask: np.ndarray, scheme: Scheme) -> np.ndarray:
-    """(H, W, 3): the image with its mask's colours half on top."""
+    """(H, W, 3): the image with its mask's colours half on top, except on a background."""
     colours = scheme.paint(mask)
+    if scheme.background:
+        is_background = mask == scheme.classes.index(scheme.background)
+        cv2.copyTo(np.ascontiguousarray(rgb), is_background.view(np.uint8), colours)
     return cv2.addWeighted(rgb, 0.5, colours, 0.5, 0, colours)
+
+
+def errors_shown(
+    rgb: np.ndarray, labels: np.ndarray, mask: np.ndarray, scheme: Scheme
+) -> np.ndarray:
+    """(H, W, 3): the image in dim grey, and in colour where `mask` differs from `labels`."""
+    picture = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY) // 2, cv2.COLOR_GRAY2RGB)
+    is_wrong = (labels != mask) & (labels < len(scheme.classes))
+    picture[is_wrong] = _WRONG
+    if scheme.background:
+        picture[is_wrong & (mask == scheme.classes.index(scheme.background))] = _MISSED
+    return picture
 
 
 def write_overlay(path: Path, rgb: np.ndarray, mask: np.ndarray, scheme: Scheme, note: str) -> None:
@@ -53,5 +69,5 @@ def write_overlay(path: Path, rgb: np.ndarray, mask: np.ndarray, scheme: Scheme,
 def data_url(rgb: np.ndarray, kind: str) -> str:
     """An (H, W, 3) image as a URL that holds it, in the format `kind`, such as "png"."""
     content = io.BytesIO()
-    Image.fromarray(rgb).save(content, kind)
+    Image.fromarray(rgb).save(content, kind, quality=85, subsampling=0)
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -11,9 +11,10 @@ from scipy.special import logit
 from torch import Tensor
 
 from mmseg_volo.backbones.base import MIN_SIDE, Backbone
+from mmseg_volo.backbones.convnet import ConvNet
 from mmseg_volo.backbones.transnext import TransNeXt
 from mmseg_volo.backbones.volo import VOLO
-from mmseg_volo.deploy.graph import heads, transnext, volo
+from mmseg_volo.deploy.graph import detail, heads, transnext, volo
 from mmseg_volo.deploy.graph.builder import OPSET, Graph, Value, concatenate
 from mmseg_volo.deploy.graph.layers import size_of, to_planes
 from mmseg_volo.deploy.graph.recorded import Part, record
@@ -21,7 +22,7 @@ from mmseg_volo.deploy.graph.resizing import resize_and_crop
 from mmseg_volo.deploy.window import WindowModel
 from mmseg_volo.heads.decoders import FusedSegformerHead, FusedUPerHead
 from mmseg_volo.heads.detail import DetailHead
-from mmseg_volo.heads.fused import covers_segformer_head, covers_uper_head
+from mmseg_volo.heads.fused import covers_detail_head, covers_segformer_head, covers_uper_head
 from mmseg_volo.heads.neck import PyramidNeck
 from mmseg_volo.layers.forms import is_observed
 from mmseg_volo.models.segmentor import FusedEncoderDecoder
@@ -30,6 +31,11 @@ from mmseg_volo_lite.images.reading import GAP
 from mmseg_volo_lite.labels.scheme import Scheme
 
 _IR_VERSION = 9  # the oldest that has `OPSET`
+_STAGES: dict[type, Any] = {
+    VOLO: volo.stages,
+    TransNeXt: transnext.stages,
+    ConvNet: detail.convnet_stages,
+}
 
 
 def _normalised(image: Value, preprocessor: Any, scheme: Scheme) -> Value:
@@ -73,18 +79,24 @@ def _parts(segmentor: Any) -> list[Part]:
 def _written(network: Any, maps: list[Value]) -> list[Value] | None:
     """The outputs of one of our networks. None for any other, or one that was changed."""
     kind = type(network)
-    if kind not in (VOLO, TransNeXt, PyramidNeck, FusedUPerHead, FusedSegformerHead):
+    if kind not in (*_STAGES, PyramidNeck, DetailHead, FusedUPerHead, FusedSegformerHead):
         return None
     if is_observed(network) or not network.blueprint.matches(network):
         return None
-    if kind in (VOLO, TransNeXt):
-        stages = (volo.stages if kind is VOLO else transnext.stages)(network, maps[0])
+    if kind in _STAGES:
+        stages = _STAGES[kind](network, maps[0])
         needed = list(islice(stages, max(network.out_indices) + 1))
         return [to_planes(needed[index]) for index in network.out_indices]
     if kind is PyramidNeck:
         return volo.pyramid_neck(network, maps)
     if not heads.has_usual_layers(network):
         return None
+    if kind is DetailHead:
+        return (
+            detail.detail_head(network, maps[:-1], maps[-1])
+            if covers_detail_head(network)
+            else None
+        )
     if kind is FusedUPerHead:
         return heads.uper_head(network, maps) if covers_uper_head(network) else None
     return heads.segformer_head(network, maps) if covers_segformer_head(network) else None
@@ -108,6 +120,9 @@ def _logits(scores: Value, image: Value, padded: Value, segmentor: Any) -> Value
     if segmentor.out_channels == 1:  # one sigmoid: the first class wins below its threshold
         shifts = torch.tensor([logit(segmentor.decode_head.threshold), 0.0])
         scores = scores + shifts[:, None, None]
+    if type(segmentor.decode_head) is DetailHead:  # its scores have the padded window's size
+        height, width = size_of(image)
+        return scores.narrow(2, 0, height).narrow(3, 0, width)
     return resize_and_crop(scores, size_of(padded), size_of(image), segmentor.align_corners)
 
 
