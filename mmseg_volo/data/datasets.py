@@ -26,7 +26,7 @@ def _selected(scheme: Scheme, metainfo: dict) -> Scheme:
     meta = dict(
         classes=names,
         palette=[scheme.palette[place] for place in places],
-        background=scheme.background,
+        background=places.index(scheme.background) if scheme.background in places else None,
         label_values=values,
         ignored_values=sorted({*scheme.values, *scheme.ignored} - set(values)),
     )

@@ -15,12 +15,12 @@ from mmseg_volo_lite.files import read_json, write_png
 from mmseg_volo_lite.images.decoding import Decoded, decode
 from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.labels.masks import USE_PREPARE, Colour, numbers_in, read_mask
+from mmseg_volo_lite.labels.numbering import is_background
 from mmseg_volo_lite.labels.palettes import default_palette, ignored_colour, original_numbers
 from mmseg_volo_lite.labels.sources import IGNORED, Sources
 
 MAX_CLASSES = 255
 DESCRIPTION = "dataset.json"
-_BACKGROUND_NAMES = ("background", "bg", "unlabelled", "unlabeled", "none", "nothing")
 
 
 def count_values(labels: np.ndarray) -> np.ndarray:
@@ -31,13 +31,13 @@ def count_values(labels: np.ndarray) -> np.ndarray:
     return np.array(counts, int).sum(0)
 
 
-def _background(meta: Mapping[str, Any], classes: Sequence[str]) -> str | None:
+def _background(meta: Mapping[str, Any], classes: Sequence[str]) -> int | None:
     """The class that is named so, or else a first class that covers most of the pixels."""
     if "background" in meta:
-        return meta["background"] if meta["background"] in classes else None
-    named = (name for name in classes if name.lower().strip("_") in _BACKGROUND_NAMES)
+        return meta["background"] if meta["background"] in range(len(classes)) else None
+    named = (number for number, name in enumerate(classes) if is_background(name))
     pixels = meta.get("train_pixels") or [0]
-    return next(named, classes[0] if pixels[0] > 0.6 * sum(pixels) else None)
+    return next(named, 0 if pixels[0] > 0.6 * sum(pixels) else None)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Scheme:
     ignored: tuple[int, ...] = (IGNORED,)
     image_format: ImageFormat = field(default_factory=ImageFormat)
     sources: Sources | None = field(default=None, compare=False)  # the masks given to `prepare`
-    background: str | None = field(default=None, compare=False)  # overlays leave it unpainted
+    background: int | None = field(default=None, compare=False)  # overlays leave it unpainted
 
     @classmethod
     def from_meta(cls, meta: Mapping[str, Any], source: object = "metainfo") -> Self:

@@ -41,8 +41,8 @@ def photo_of(path: Path, image_format: ImageFormat, size: Sequence[int]) -> np.n
 def overlaid(rgb: np.ndarray, mask: np.ndarray, scheme: Scheme) -> np.ndarray:
     """(H, W, 3): the image with its mask's colours half on top, except on a background."""
     colours = scheme.paint(mask)
-    if scheme.background:
-        is_background = mask == scheme.classes.index(scheme.background)
+    if scheme.background is not None:
+        is_background = mask == scheme.background
         cv2.copyTo(np.ascontiguousarray(rgb), is_background.view(np.uint8), colours)
     return cv2.addWeighted(rgb, 0.5, colours, 0.5, 0, colours)
 
@@ -54,8 +54,8 @@ def errors_shown(
     picture = cv2.cvtColor(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY) // 2, cv2.COLOR_GRAY2RGB)
     is_wrong = (labels != mask) & (labels < len(scheme.classes))
     picture[is_wrong] = _WRONG
-    if scheme.background:
-        picture[is_wrong & (mask == scheme.classes.index(scheme.background))] = _MISSED
+    if scheme.background is not None:
+        picture[is_wrong & (mask == scheme.background)] = _MISSED
     return picture
 
 
