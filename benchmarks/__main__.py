@@ -4,7 +4,7 @@ import io
 import warnings
 from pathlib import Path
 
-from benchmarks import around, chart, exported, gpu, models, serving, traffic
+from benchmarks import around, chart, exported, gpu, models, preparing, serving, traffic
 from mmseg_volo_lite.tables import table_text
 
 USUAL = [
@@ -16,7 +16,14 @@ USUAL = [
     around.scoring,
     around.whole_runs,
 ]
-ON_REQUEST = [serving.serving, exported.exported, models.compiled, gpu.gpu, traffic.traffic]
+ON_REQUEST = [
+    preparing.preparing,
+    serving.serving,
+    exported.exported,
+    models.compiled,
+    gpu.gpu,
+    traffic.traffic,
+]
 GROUPS = {group.__name__: group for group in USUAL + ON_REQUEST}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Ours beside a baseline.")
@@ -24,7 +31,7 @@ parser.add_argument(
     "groups",
     nargs="*",
     metavar="GROUP",
-    help=f"any of {', '.join(GROUPS)} (default: all but the last five)",
+    help=f"any of {', '.join(GROUPS)} (default: all but the last six)",
 )
 parser.add_argument("--chart", type=Path, help="also draw the ratios in this image file")
 args = parser.parse_args()

@@ -53,6 +53,16 @@ def is_image_name(name: str) -> bool:
     return name[0] != "." and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
+def is_array_name(name: str) -> bool:
+    """Whether this is one of NumPy's files, which may be a mask but no image."""
+    return name[0] != "." and name.lower().endswith(".npy")
+
+
+def is_mask_name(name: str) -> bool:
+    """By its suffix."""
+    return is_image_name(name) or is_array_name(name)
+
+
 def is_unread_image_name(name: str) -> bool:
     """Whether this is an image in a format that nothing here reads, such as DICOM or camera raw."""
     return name[0] != "." and name.lower().endswith(_UNREAD_SUFFIXES)
@@ -95,8 +105,8 @@ def passed_over(paths: Sequence[Path]) -> str:
     return f"Passed over {listing(paths)}: such formats are not read. Save as PNG or TIFF."
 
 
-def _below_common_folder(paths: Sequence[Path]) -> list[Path]:
-    """Files on several of Windows' drives have no such folder, so the drives become folders."""
+def below_common_folder(paths: Sequence[Path]) -> list[Path]:
+    """The paths without the folders that all share. Windows' drives become folders."""
     spelt = [Path(os.path.abspath(path)) for path in paths]
     spelt = [Path(path.drive.strip("\\?.:").replace(":", ""), *path.parts[1:]) for path in spelt]
     shared = len(os.path.commonprefix([path.parent.parts for path in spelt]))
@@ -106,7 +116,7 @@ def _below_common_folder(paths: Sequence[Path]) -> list[Path]:
 def distinct_stems(paths: Sequence[Path]) -> list[str]:
     """A name for each file's outputs: its stem, with its folders and suffix where stems collide."""
     names = [path.stem for path in paths]
-    with_suffixes = _below_common_folder(paths)
+    with_suffixes = below_common_folder(paths)
     with_folders = [path.with_suffix("") for path in with_suffixes]
     numbered = [f"{path}~{i}" for i, path in enumerate(with_suffixes)]
     for longer in with_folders, with_suffixes, numbered:
@@ -241,5 +251,5 @@ def read_json(path: Path) -> Any:
     """The file's content, or a `UserError` that names it."""
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error

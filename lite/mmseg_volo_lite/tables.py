@@ -1,7 +1,12 @@
-"""Tables for the terminal."""
+"""Tables for the terminal and for spreadsheets."""
 
+import csv
+import io
 import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from mmseg_volo_lite.files import write_text
 
 
 def _width(text: str) -> int:
@@ -24,3 +29,16 @@ def table_text(header: Sequence[str], rows: Iterable[Sequence[object]], align: s
     widths = [max(map(_width, column)) for column in zip(*cells)]
     lines = ["  ".join(map(_padded, row, align, widths)) for row in cells]
     return "\n".join(line.rstrip() for line in lines)
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name such as `=1+1.png`."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Excel knows UTF-8 by the byte order mark. Quotes keep a `;` from starting a cell."""
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([*map(_as_text, row)] for row in (header, *rows))
+    write_text(path, "\ufeff" + text.getvalue())

@@ -11,11 +11,13 @@ CONFIG = "config.py"
 HISTORY = "history.json"
 LAST = "last_checkpoint"
 METRICS = "metrics.json"
+PER_IMAGE = "per_image.csv"
 REPORT = "report.html"
 # What marks each file as ours. Version 1 wrote no headers, so its own text is matched too.
 _SIGNS = {
     CONFIG: rb"\A# Written by mmseg-volo|type='GuardedTrainLoop'(?s:.*)\nlauncher = 'none'\n",
     LAST: rb"iter_\d+\.pth\Z",
+    PER_IMAGE: rb'\A\xef\xbb\xbf"image","disagreement",',
     REPORT: rb'content="mmseg_volo"|color: #1d2430; max-width: 1000px',
 }
 _JSON_KEYS = {HISTORY: ("loss", "mIoU", "best"), METRICS: ("mIoU", "mAcc", "aAcc", "IoU")}
@@ -61,8 +63,9 @@ def find_checkpoint(source: str | Path) -> str:
     return str(best_checkpoint(folder) or saved[max(saved)])
 
 
-def folder_for_test_results(work_dir: Path) -> Path:
+def folder_for_test_results(work_dir: Path, split: str = "val") -> Path:
     """Where `test` writes. Training's own results stay, and so does anything that is not ours."""
-    folder = work_dir / "test" if checkpoints_in(work_dir) else work_dir
-    check_writable(folder, METRICS, REPORT)
+    name = "test_on_train" if split == "train" else "test"
+    folder = work_dir / name if checkpoints_in(work_dir) else work_dir
+    check_writable(folder, METRICS, PER_IMAGE, REPORT)
     return folder

@@ -130,7 +130,7 @@ def test(args: Namespace) -> None:
         args.checkpoint,
         data_root=args.data_root,
         tta=args.tta,
-        test_split=args.split == "test",
+        split=args.split,
         amp=args.amp,
         compile=args.compile,
         options=options,
@@ -148,7 +148,7 @@ def test(args: Namespace) -> None:
     for note in trained.notes():
         say(note)
     say(f"Testing on {len(runner.test_loop.dataset)} images.")
-    runner.already_read = trained.checkpoint
+    runner.already_read, runner.split = trained.checkpoint, args.split
     del trained
     runner.test()
     _leave_process_group()

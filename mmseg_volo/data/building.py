@@ -1,6 +1,7 @@
 """Any config's data set, built with our readers and with its labels checked before a run."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from mmseg_volo.data.augmentation import RandomView
 from mmseg_volo.data.datasets import SegFolders
 from mmseg_volo.data.steps import ReadLabels, all_steps, use_our_steps
 from mmseg_volo_lite.errors import UserError, blaming_config, listing
+from mmseg_volo_lite.files import read_json
 from mmseg_volo_lite.images.places import read_place
-from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
+from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme, count_values
 from mmseg_volo_lite.parallel import each
 from mmseg_volo_lite.predict.spec import Resolution, Size, TrainedScale
 
@@ -104,8 +106,12 @@ def survey_labels(*datasets: Any) -> TrainedScale | None:
     Returns the scale of the images, unless they are of a public or a stock data set, which keeps
     its own protocol.
     """
-    scales = []
+    scales, scenes = [], set()
     for part in chain(*map(parts_of, datasets)):
         if readers := label_readers(part):
             scales += _survey_part(part, readers[0].scheme)
-    return TrainedScale.measured(*zip(*scales)) if scales else None
+        if isinstance(part, SegFolders) and (file := Path(part.data_root, DESCRIPTION)).is_file():
+            scenes |= {tuple(size) for size in read_json(file).get("scenes", ())}
+    if not scales:
+        return None
+    return replace(TrainedScale.measured(*zip(*scales)), scenes=tuple(sorted(scenes)))

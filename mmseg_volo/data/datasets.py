@@ -61,7 +61,7 @@ class SegFolders(BaseSegDataset):
     pipeline that goes on with `RandomView`.
     """
 
-    HOW_TO_GET = "`mmseg-volo prepare IMAGES MASKS --out FOLDER` makes a data set of your files."
+    HOW_TO_GET = "`mmseg-volo prepare IMAGES LABELS --out FOLDER` makes a data set of your files."
     PUBLIC = ""  # the name of a public data set, whose classes are fixed
 
     def __init__(

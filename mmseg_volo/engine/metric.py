@@ -16,7 +16,7 @@ from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.labels.pairing import check_same_size
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
-from mmseg_volo_lite.scoring.confusion import Confusion, count_pairs
+from mmseg_volo_lite.scoring.confusion import Confusion, ImageCounts, count_pairs
 from mmseg_volo_lite.scoring.drawing import data_url, errors_shown, overlaid, photo_of, shrink
 
 _WORST_KEPT = 8
@@ -62,6 +62,7 @@ class ExactIoUMetric(BaseMetric):
         self.output_dir, self.format_only = output_dir, format_only
         self._counts: Any = 0
         self._images = 0
+        self._each: list[ImageCounts] = []
         self._worst: list[dict] = []
         self.confusion: Confusion | None = None  # of the last evaluation
         self.scores: dict[str, float] = {}
@@ -92,6 +93,7 @@ class ExactIoUMetric(BaseMetric):
         own = self._confusion(counts[:n, :n])
         self._counts = self._counts + own.counts
         if own.counts.any():
+            self._each.append(ImageCounts.of(image, own.counts))
             small = [shrink(x, _THUMBNAIL, cv2.INTER_NEAREST) for x in (labels, mask)]
             self._worst.append(dict(mIoU=float(np.nanmean(own.iou())), image=image, maps=small))
             self._worst = _lowest(self._worst)
@@ -130,9 +132,11 @@ class ExactIoUMetric(BaseMetric):
         return means
 
     def compute_metrics(self, results: list) -> dict:
-        counts: Any = sum(counts for counts, _ in results)
+        counts: Any = sum(counts for counts, _, _ in results)
         self.confusion = self._confusion(counts) if np.any(counts) else None
-        self.worst = _lowest([entry for _, worst in results for entry in worst])
+        if self.confusion:
+            self.confusion.images = [image for _, _, each in results for image in each]
+        self.worst = _lowest([entry for _, worst, _ in results for entry in worst])
         return self._means(self.confusion) if self.confusion else {}
 
     def evaluate(self, size: int) -> dict:
@@ -142,8 +146,8 @@ class ExactIoUMetric(BaseMetric):
                 f"The ranks scored {seen} images, but there are {size}. Use ScoringLoop, or give "
                 "the sampler round_up=False."
             )
-        results = all_gather_object((self._counts, self._worst))
-        self._counts, self._images, self._worst = 0, 0, []
+        results = all_gather_object((self._counts, self._worst, self._each))
+        self._counts, self._images, self._worst, self._each = 0, 0, [], []
         self.scores = self.compute_metrics(results)
         return {self.key_of(name): value for name, value in self.scores.items()}
 

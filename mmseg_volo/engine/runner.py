@@ -33,9 +33,8 @@ from mmseg_volo.recipes.recipe import OF_THE_MACHINE
 from mmseg_volo.recipes.text import PlainConfig
 from mmseg_volo.weights import DownloadError, load_weights, read_checkpoint, tensors_of
 from mmseg_volo_lite.errors import UserError, blaming_config, listing
-from mmseg_volo_lite.files import write_json
 from mmseg_volo_lite.predict.spec import TrainedScale
-from mmseg_volo_lite.scoring.report import write_report
+from mmseg_volo_lite.scoring.testing import write_results
 from mmseg_volo_lite.work_dir import (
     CONFIG,
     HISTORY,
@@ -58,6 +57,7 @@ class SegRunner(Runner):
     _training = False
     _resumed: tuple[str, dict] | None = None
     started: float | None = None  # when the command did, by `time.monotonic`
+    split = "val"  # that `test` scores
     already_read: dict | None = None  # the content of `load_from`, if the caller has it
 
     @classmethod
@@ -259,17 +259,15 @@ class SegRunner(Runner):
             return super().train()
 
     def test(self) -> dict:
-        """Score the test set, and write `metrics.json` and the report."""
-        folder = folder_for_test_results(Path(self.work_dir))
+        """Score the test set, and write the results."""
+        folder = folder_for_test_results(Path(self.work_dir), self.split)
         self._training = False
         self._maybe_compile("test_step")
         metrics, metric = super().test(), self.test_loop.metric
         if not metric.confusion:
             say("No labels were scored.")
         elif is_main_process():
-            write_json(folder / METRICS, metric.summary(metrics))
             title, palette = Path(self._load_from or "test").name, self.test_loop.scheme.palette
-            worst = metric.worst_pictures()
-            write_report(folder / REPORT, title, metric.confusion, palette, worst, {})
-            say(f"{metric.confusion}\nWrote {METRICS} and {REPORT} to {folder}.")
+            summary, worst = metric.summary(metrics), metric.worst_pictures()
+            say(write_results(folder, title, metric.confusion, summary, palette, worst))
         return metrics

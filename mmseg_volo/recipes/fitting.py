@@ -22,6 +22,7 @@ DATA = "the data"
 DATA_ROOT = "--data-root"
 # These describe another data set's files.
 _LAYOUT_KEYS = ("ann_file", "img_suffix", "seg_map_suffix", "reduce_zero_label", "metainfo")
+_TRAIN_FOLDERS = dict(val="train", validation="training", test="train")
 _TEST_SPLITS = {"ADE20KFolders": "images/testing", "CityscapesFolders": "leftImg8bit/test"}
 
 
@@ -78,6 +79,27 @@ def use_test_split(draft: Draft) -> None:
                 "--split test is for ADE20K and Cityscapes. `predict` takes any folder."
             )
         draft.set(f"{key}.data_prefix", dict(img_path=folder), "--split")
+
+
+def use_train_split(draft: Draft) -> None:
+    """`--split train`: the training files, read as the test set is."""
+    tested, trained = (dataset_keys(draft.cfg, split) for split in ("test", "train"))
+    if tested and trained:
+        pipeline = draft.get(f"{tested[0]}.pipeline")
+        parts = [dict(draft.get(key), pipeline=pipeline) for key in trained]
+        joined = parts[0] if len(parts) == 1 else dict(type="ConcatDataset", datasets=parts)
+        draft.set("test_dataloader.dataset", joined, "--split")
+        return
+    for key in tested:  # a checkpoint's own config says nothing of training
+        prefixes = draft.get(f"{key}.data_prefix") or {}
+        beside = {name: _TRAIN_FOLDERS.get(Path(x).name) for name, x in prefixes.items()}
+        if not all(beside.values()) or not beside or draft.get(f"{key}.ann_file"):
+            raise UserError(
+                "--split train cannot tell where the training files lie. Give the run's config.py "
+                "before the checkpoint."
+            )
+        moved = {name: str(Path(prefixes[name]).with_name(str(x))) for name, x in beside.items()}
+        draft.set(f"{key}.data_prefix", moved, "--split")
 
 
 def _fit_scaling(draft: Draft, scheme: Scheme) -> None:

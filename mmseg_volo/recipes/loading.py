@@ -50,7 +50,7 @@ def load_config(
     amp: bool = False,
     compile: bool = False,
     tta: bool = False,
-    test_split: bool = False,
+    split: str = "val",
     trained_on: Scheme | None = None,
     trained_as: Config | None = None,
     testing: bool = False,
@@ -85,8 +85,10 @@ def load_config(
             _start_from_scratch(draft, scratch_settings)
         if iters is not None:
             schedule.rescale(draft, iters)
-        if test_split:
+        if split == "test":
             fitting.use_test_split(draft)
+        elif split == "train":
+            fitting.use_train_split(draft)
         for flag, wanted in dict(amp=amp, compile=compile).items():
             if testing:
                 draft.undo(f"--{flag}")

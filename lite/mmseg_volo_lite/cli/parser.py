@@ -59,7 +59,12 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Arg
     add = command(
         "test", "predicting", "score a model", "model", "checkpoint", *_RUN_FLAGS, "--tta"
     ).add_argument
-    add("--split", choices=["val", "test"], default="val", help="`test` has no labels: use --out")
+    add(
+        "--split",
+        choices=["train", "val", "test"],
+        default="val",
+        help="`train` finds bad labels; `test` has no labels, so use --out",
+    )
     add("--out", type=Path, metavar="O", help="write the masks here")
     add("--show-dir", type=Path, metavar="S", help="write overlays here")
     add("--show", action="store_true", help="display each overlay")
@@ -74,12 +79,18 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Arg
         choices=["prepared", "source"],
         help="whether LABELS are numbered as `prepare` writes them, or like the masks given to it",
     )
+    add("--work-dir", type=Path, metavar="W", help="gets per_image.csv (default: this folder)")
     add("--json", action="store_true", help="print what metrics.json would hold")
 
-    prepare = command("prepare", "data", "make a data set from your images and masks")
+    prepare = command("prepare", "data", "make a data set from your images and labels")
     add = prepare.add_argument
-    add("images", type=Path, metavar="IMAGES", help="a folder of images")
-    add("masks", type=Path, metavar="MASKS", help="a folder of masks with matching names")
+    add("images", type=Path, metavar="IMAGES", help="a folder of images, or one scene")
+    add(
+        "labels",
+        type=Path,
+        metavar="LABELS",
+        help="masks, annotations or a map's polygons: a folder or a file",
+    )
     add("--out", type=Path, required=True, metavar="D", help="a new folder for the data set")
     add(
         "--classes",
@@ -94,11 +105,25 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Arg
         metavar="VALUE",
         help="a mask value, R,G,B, class name, `transparent` or `unlisted`; can be repeated",
     )
+    add("--field", metavar="NAME", help="of a vector file, which holds the class")
+    add(
+        "--unlabelled",
+        choices=["background", "ignore"],
+        help="pixels under no shape, or with a mask's no-data value; `ignore` is for sparse labels",
+    )
+    add("--unannotated", choices=["empty", "skip"], help="images that have no annotation")
     add = prepare.add_mutually_exclusive_group().add_argument
-    add("--val", type=Path, nargs=2, metavar=("IMAGES", "MASKS"), help="the validation set")
+    add("--val", type=Path, nargs=2, metavar=("IMAGES", "LABELS"), help="the validation set")
     add(
         "--val-fraction", type=float, default=0.2, metavar="F", help="share held out (default: 0.2)"
     )
+
+    add = command("stack", "data", "join bands that are kept in separate files").add_argument
+    add("folder", type=Path, metavar="FOLDER", help="files such as scene_B02.tif and scene_B03.tif")
+    add(
+        "--bands", nargs="+", required=True, metavar="BAND", help="their names, in the order wanted"
+    )
+    add("--out", type=Path, required=True, metavar="O", help="a new folder for the images")
 
     command(
         "check",
@@ -119,7 +144,16 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Arg
         choices=["keep", "fit"],
         help="keep: objects are as large as in training; fit: the view is as wide as in training",
     )
-    add("--confidence", action="store_true", help="also write the best class's probability")
+    add(
+        "--confidence",
+        action="store_true",
+        help="also write the best class's probability, and list the least sure images",
+    )
+    add(
+        "--format",
+        choices=["labelme", "coco", "cvat", "yolo", "geojson"],
+        help="also write shapes for this tool, to be corrected there",
+    )
     add("--out", type=Path, required=True, metavar="O", help="gets masks/ and overlays/")
 
     add = command(

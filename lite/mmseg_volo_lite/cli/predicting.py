@@ -8,10 +8,12 @@ from types import ModuleType
 from typing import Any
 
 from mmseg_volo_lite.allocator import importing_for_good
-from mmseg_volo_lite.errors import UserError, import_full_package
+from mmseg_volo_lite.errors import UserError, import_full_package, listing
 from mmseg_volo_lite.predict.predictor import Predictor, is_exported
+from mmseg_volo_lite.tables import table_text
 from mmseg_volo_lite.work_dir import checkpoints_in
 
+_UNSURE_SHOWN = 20
 _SHIPPED_NAME = re.compile(r"demo|quickstart|(volo|transnext)_\w+")
 
 
@@ -47,10 +49,17 @@ def predict(args: Namespace) -> None:
         scale=args.scale, tta=args.tta, amp=args.amp, options=_options(args.cfg_options)
     )
     predictor = Predictor(args.model, args.checkpoint, **settings)
-    done, faults = predictor.write(args.inputs, args.out, confidence=args.confidence)
+    done, faults = predictor.write(
+        args.inputs, args.out, confidence=args.confidence, format=args.format
+    )
     if done:
         inputs = "1 input" if done == 1 else f"{done} inputs"
-        print(f"Wrote {args.out / 'masks'} and {args.out / 'overlays'} for {inputs}.")
+        folders = [args.out / name for name in ("masks", args.format) if name]
+        print(f"Wrote {listing(folders)} and {args.out / 'overlays'} for {inputs}.")
+    if len(predictor.mean_confidence) > 1:
+        unsure = sorted(predictor.mean_confidence.items(), key=lambda both: both[1])[:_UNSURE_SHOWN]
+        rows = [(image, f"{confidence:.2%}") for image, confidence in unsure]
+        print(table_text(("least confident: label these next", "mean confidence"), rows, "<>"))
     if faults:
         print("\n".join(faults), file=sys.stderr)
         raise UserError("Some inputs got no mask. They are listed above.")
@@ -61,8 +70,8 @@ def _test_exported(args: Namespace) -> None:
 
     flags = ("amp", "compile", "cfg_options", "show", "show_dir")
     unused = ["--" + name.replace("_", "-") for name in flags if getattr(args, name)]
-    if args.split != "val":
-        unused.append("--split")
+    if args.split == "test":
+        unused.append("--split test")
     if args.checkpoint:
         unused.append("config or checkpoint")
     if unused:
@@ -71,7 +80,9 @@ def _test_exported(args: Namespace) -> None:
     if not args.data_root:
         raise UserError(f"{args.model} does not know where its data lie. Give --data-root.")
     work_dir = args.work_dir or Path("work_dirs", Path(args.model).stem)
-    print(score_on_folder(Path(args.model), args.tta, args.data_root, work_dir, args.out))
+    print(
+        score_on_folder(Path(args.model), args.tta, args.data_root, args.split, work_dir, args.out)
+    )
 
 
 def test(args: Namespace) -> None:

@@ -60,7 +60,7 @@ def check_size(name: object, height: int, width: int, bands: int = 1) -> None:
         raise UserError(
             f"{name} is {width}x{height} pixels in {bands} bands. The limit is {MAX_PIXELS:,} "
             f"pixels and {MAX_VALUES:,} values, and none may be empty. Cut it into tiles; "
-            "`predict` also takes it as a plain TIFF."
+            "`prepare` and `predict` also take it as a plain TIFF."
         )
     if bands > MAX_BANDS:
         raise UserError(f"{name} has {bands} bands, but the limit is {MAX_BANDS}.")
@@ -254,6 +254,18 @@ def _with_tifffile(path: Path, with_pixels: bool = True) -> Any:
         )
 
 
+def _array(path: Path) -> Decoded:
+    """NumPy's .npy, which serves for masks. Mapping it reads the header alone, and runs no code."""
+    array = np.load(path, mmap_mode="r").squeeze()
+    if array.ndim != 2 or array.dtype.kind not in "biuf":
+        raise UserError(
+            f"{path} holds {array.dtype} of shape {array.shape}. Save (height, width) class "
+            "numbers."
+        )
+    check_size(path, *array.shape)
+    return Decoded(np.array(array)[..., None], from_array=True)
+
+
 def is_tiff(start: bytes) -> bool:
     """From a file's first eight bytes."""
     return start.startswith(_TIFF_STARTS)
@@ -271,6 +283,8 @@ def decode(path: Path) -> Decoded:
             start = file.read(8)
         if is_tiff(start):
             return _with_tifffile(path)
+        if start.startswith(b"\x93NUMPY"):
+            return _array(path)
         return _jpeg_2000(path) if is_jpeg_2000(start) else _with_pillow(path)
 
 

@@ -58,15 +58,26 @@ def _hidden(raster: Any, wanted: ImageFormat, window: Any = None) -> np.ndarray 
     return raster.read_masks(1, window=window) == 0
 
 
-def _with_no_data(decoded: Decoded, raster: Any) -> Decoded:
+def with_no_data(decoded: Decoded, raster: Any) -> Decoded:
     """GDAL also finds a no-data value that is declared in an .aux.xml file."""
     if raster and raster.nodata is not None and raster.driver in ("GTiff", "JP2OpenJPEG"):
         return replace(decoded, no_data=raster.nodata)
     return decoded
 
 
-def _lies_as_stored(decoded: Decoded, raster: Any) -> bool:
+def lies_as_stored(decoded: Decoded, raster: Any) -> bool:
+    """Whether our decoder and GDAL agree on which way up the pixels lie."""
     return decoded.orientation == 1 and decoded.pixels.shape[:2] == raster.shape
+
+
+def check_scene_size(path: Path, raster: Any) -> None:
+    """Raise if an image is too large even to be read in strips."""
+    height, width, bands = raster.height, raster.width, raster.count
+    if max(height, width) > MAX_SIDE or width * bands > _MOST_VALUES_IN_A_ROW or bands > MAX_BANDS:
+        raise UserError(
+            f"{path} is {width}x{height} pixels in {bands} bands. The limits are {MAX_SIDE:,} "
+            f"pixels a side, {MAX_BANDS} bands and {_MOST_VALUES_IN_A_ROW:,} values in a row."
+        )
 
 
 class _Scene(Picture):
@@ -78,16 +89,8 @@ class _Scene(Picture):
         self.pixels, self.size, self.place = None, raster.shape, place
         self._wanted = replace(wanted, peaks=None)
         self._path, self._raster, self._header = path, raster, header
-        height, width, bands = raster.height, raster.width, raster.count
-        if (
-            max(height, width) > MAX_SIDE
-            or width * bands > _MOST_VALUES_IN_A_ROW
-            or bands > MAX_BANDS
-        ):
-            raise UserError(
-                f"{path} is {width}x{height} pixels in {bands} bands. The limits are {MAX_SIDE:,} "
-                f"pixels a side, {MAX_BANDS} bands and {_MOST_VALUES_IN_A_ROW:,} values in a row."
-            )
+        check_scene_size(path, raster)
+        height = raster.height
         # The range of values is judged once, for the whole scene: a strip may be all cloud.
         tops = range(height // 32, height, max(height // 16, 1))
         rows, flags = zip(*(self._stored(top, top + 1) for top in tops))
@@ -116,12 +119,12 @@ def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterato
             pixels = raster.height * raster.width
             if pixels * raster.count > most_values or pixels > MAX_PIXELS:
                 header = tiff_header(path)
-        decoded = _with_no_data(header or decode(path), raster)
+        decoded = with_no_data(header or decode(path), raster)
         place = place_of(raster)
         if header:
             yield _Scene(path, raster, decoded, wanted, place)
             return
-        if place and not _lies_as_stored(decoded, raster):
+        if place and not lies_as_stored(decoded, raster):
             raise UserError(
                 f"{path} is georeferenced, but a tag turns it or its bands lie on another axis, so "
                 "its mask would be misplaced. Save it again with GDAL."
@@ -139,9 +142,9 @@ def read_image(source: Path | np.ndarray, wanted: ImageFormat) -> np.ndarray:
         pixels, _ = conform_array(source, wanted)
     else:
         with opened_raster(source) as raster:
-            decoded = _with_no_data(decode(source), raster)
+            decoded = with_no_data(decode(source), raster)
             hidden = _hidden(raster, wanted) if raster else None
-            if hidden is not None and not (place_of(raster) and _lies_as_stored(decoded, raster)):
+            if hidden is not None and not (place_of(raster) and lies_as_stored(decoded, raster)):
                 hidden = None  # a photo's transparency marks no gaps
         pixels, _ = conform(decoded, wanted, source, hidden)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if wanted.bands == 3 else pixels

@@ -25,6 +25,15 @@ class Place:
     resolution: tuple[float, float] | None  # metres per pixel, down and across, if it can be told
 
 
+def sidecars_of(path: Path) -> list[Path]:
+    """The files beside an image that say where it lies."""
+    suffix = path.suffix.lower()
+    world_files = (f".{suffix[1:2]}{suffix[-1:]}w", f"{suffix}w", ".wld")
+    names = {path.stem + ending for own in world_files for ending in (own, own.upper())}
+    sidecars = map(path.with_name, sorted({*names, f"{path.name}.aux.xml"}))
+    return [sidecar for sidecar in sidecars if sidecar.is_file()]
+
+
 def _driver_for(path: Path) -> str | None:
     """GDAL is told the format: some that it would guess can point to other files or to servers."""
     with path.open("rb") as file:
@@ -33,12 +42,8 @@ def _driver_for(path: Path) -> str | None:
         return "GTiff"
     if is_jpeg_2000(start):
         return "JP2OpenJPEG"
-    if (suffix := path.suffix.lower()) not in _DRIVERS:
-        return None
-    world_files = (f".{suffix[1]}{suffix[-1]}w", f"{suffix}w", ".wld")
-    sidecars = [path.with_suffix(x) for own in world_files for x in (own, own.upper())]
-    sidecars.append(path.with_name(f"{path.name}.aux.xml"))
-    return _DRIVERS[suffix] if any(map(Path.is_file, sidecars)) else None
+    driver = _DRIVERS.get(path.suffix.lower())
+    return driver if driver and sidecars_of(path) else None
 
 
 @contextmanager

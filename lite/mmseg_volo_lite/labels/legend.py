@@ -133,8 +133,8 @@ class _Inference:
                 continue
             if value in (0, BLACK):  # rasterisers declare it for the background, too
                 raise UserError(
-                    f"{self.example[value]} declares 0 as no data. Pass --ignore 0 if those pixels "
-                    "are unlabelled, or name the value with --classes if they are the background."
+                    f"{self.example[value]} declares 0 as no data. Pass --unlabelled ignore (or "
+                    "--ignore 0) if nobody has labelled those pixels, or --unlabelled background."
                 )
             self.ignore.add(value)
 

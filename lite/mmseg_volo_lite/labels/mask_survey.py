@@ -48,6 +48,22 @@ class Survey:
         if mask.lossy:
             self.lossy = self.lossy or path
             _check_levels_apart(path, mask)
+        self._check_count(path)
+
+    def merge(self, other: "Survey") -> None:
+        """Count the masks of another survey, which has seen one at least."""
+        for mark, count in other.pixels.items():
+            self.pixels[mark] = self.pixels.get(mark, 0) + count
+            self.example.setdefault(mark, other.example[mark])
+        self.solid |= other.solid
+        self.crests.update(other.crests)
+        self.no_data |= other.no_data
+        self.lossy = self.lossy or other.lossy
+        self.colours_repeat |= other.colours_repeat
+        self.one_beside_255 |= other.one_beside_255
+        self._check_count(next(iter(other.example.values())))
+
+    def _check_count(self, path: Path) -> None:
         if len(self.pixels) > 20 * MOST_MARKS:
             raise UserError(f"{path} and the masks before it have too many colours. Save as PNG.")
 

@@ -10,7 +10,14 @@ from itertools import filterfalse, product
 from pathlib import Path
 
 from mmseg_volo_lite.errors import UserError
-from mmseg_volo_lite.files import image_files, passed_over, unread_images
+from mmseg_volo_lite.files import (
+    files_below,
+    image_files,
+    is_array_name,
+    is_mask_name,
+    passed_over,
+    unread_images,
+)
 
 _CITYSCAPES_FRAME = re.compile(r"[^_]+_\d{6}_\d{6}(?=_|$)")
 _MASK_ENDING = re.compile(r"[_. -](l|gt|masks?|labels?|seg\w*|ann\w*)$", re.IGNORECASE)
@@ -40,7 +47,8 @@ def images_in(folder: Path) -> list[Path]:
 
 def label_files(folder: Path) -> list[Path]:
     """The masks in a folder. Of Cityscapes' files for a frame, only the one with its labels."""
-    found = images_in(folder)
+    found = files_below(folder, is_mask_name) if folder.is_dir() else []
+    found = [path for path in found if not is_array_name(path.name)] or found or images_in(folder)
     for ending in "_labelIds", "_labelTrainIds":
         if chosen := [path for path in found if path.stem.endswith(ending)]:
             return chosen
@@ -131,6 +139,7 @@ def pair_folders(image_folder: Path, mask_folder: Path, *, loosely: bool = False
     if image_root == mask_root:
         images = [path for path in images if path.stem != "label_viz"]  # labelme's preview
         masks = [path for path in images if _is_named_as_mask(path.relative_to(image_folder))]
+        masks = masks or files_below(mask_folder, is_array_name)
         masks = masks or [path for path in images if path.suffix.lower() == ".png"]
         images = sorted(set(images) - set(masks))
         if not images or not masks:

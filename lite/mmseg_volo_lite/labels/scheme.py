@@ -227,7 +227,7 @@ def stored_scheme(root: Path) -> Scheme:
     if not (root / DESCRIPTION).is_file():
         raise UserError(
             f"{root / DESCRIPTION} does not exist. Make a data set from your files with "
-            "`mmseg-volo prepare IMAGES MASKS --out FOLDER`, and name that folder. If the data "
+            "`mmseg-volo prepare IMAGES LABELS --out FOLDER`, and name that folder. If the data "
             "set has moved, give its new place with --data-root."
         )
     return Scheme.from_meta(read_json(root / DESCRIPTION), root / DESCRIPTION)

@@ -3,9 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,15 @@ from mmseg_volo_lite.images.decoding import MAX_VALUES
 from mmseg_volo_lite.images.pictures import Picture, opened_picture
 from mmseg_volo_lite.images.reading import conform_array
 from mmseg_volo_lite.images.video import Video, writing_video
+from mmseg_volo_lite.labels.formats.tracing import Prediction
 from mmseg_volo_lite.parallel import long_progress, progress
+from mmseg_volo_lite.predict.annotating import AnnotationWriter
 from mmseg_volo_lite.predict.backend import Backend, OnnxBackend
 from mmseg_volo_lite.predict.inputs import expand
 from mmseg_volo_lite.predict.scaling import SCALES, check_unambiguous, plan_scaling
 from mmseg_volo_lite.predict.stitching import Band
 from mmseg_volo_lite.predict.views import answer
-from mmseg_volo_lite.predict.writers import LARGEST_PHOTO, Outputs, in_strips
+from mmseg_volo_lite.predict.writers import LARGEST_PHOTO, Outputs, Strip, in_strips
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
 from mmseg_volo_lite.scoring.drawing import overlaid
 
@@ -51,6 +53,24 @@ def _as_path_or_array(image: AnyImage) -> Path | np.ndarray:
 def _fault_in(path: Path, error: Exception) -> str:
     """The error's message, which is made to name the input."""
     return str(error) if str(path) in str(error) else f"{path}: {error}"
+
+
+def _count_done(
+    results: Iterable[tuple[Path, BaseException | None]], total: int, faults: list[str]
+) -> int:
+    """Adds a message to `faults` for each error. A failed write ends the work."""
+    done = 0
+    for tried, (path, error) in enumerate(results, 1):
+        if error is None:
+            done += 1
+            continue
+        if not isinstance(error, UserError | OSError):
+            raise error
+        faults.append(_fault_in(path, error))
+        if isinstance(error, WriteError) and tried < total:
+            faults.append(f"Stopped there, at input {tried} of {total}.")
+            break
+    return done
 
 
 class Predictor:
@@ -92,6 +112,7 @@ class Predictor:
             full = import_full_package("deploy.backend", f"The checkpoint {checkpoint or model}")
             self._backend = full.TorchBackend(model, checkpoint, tta, amp, device, options)
         self.spec, self._scale, self._tta = self._backend.spec, scale, tta
+        self.mean_confidence: dict[Path, float] = {}  # of the last `write`'s images, from 0 to 1
         self.classes: tuple[str, ...] = self.spec.scheme.classes
         if self.spec.obstacle and scale == "keep":
             raise UserError(
@@ -164,7 +185,9 @@ class Predictor:
         with self._answering(_as_path_or_array(image), True) as (_, bands):
             return np.hstack([np.moveaxis(np.asarray(band.probabilities), 2, 0) for band in bands])
 
-    def _write_image(self, outputs: Outputs, writer: ThreadPoolExecutor) -> Future | None:
+    def _write_image(
+        self, outputs: Outputs, writer: ThreadPoolExecutor, shapes: AnnotationWriter | None
+    ) -> Future | None:
         """A photo's files are left to `writer`, so that the next one is computed meanwhile."""
         with self._answering(outputs.source, outputs.with_confidence) as (picture, bands):
             outputs.check_replaceable(".tif" if picture.place else ".png")
@@ -174,9 +197,16 @@ class Predictor:
                 strips, outputs.source.name, picture.size[0], lambda x: len(x.mask)
             )
             is_photo = picture.pixels is not None and math.prod(picture.size) <= LARGEST_PHOTO
+            mask = outputs.path("masks", ".tif" if picture.place else ".png")
+
+            def write(strips: Iterable[Strip]) -> None:
+                outputs.write(picture, strips)
+                if shapes:
+                    shapes.add(Prediction(outputs.source, outputs.name, mask, outputs.scheme))
+
             if is_photo and not picture.place:
-                return writer.submit(outputs.write, picture, list(strips))
-            outputs.write(picture, strips)
+                return writer.submit(write, list(strips))
+            write(strips)
         return None
 
     def _write_video(self, outputs: Outputs) -> None:
@@ -194,17 +224,21 @@ class Predictor:
                 done += 1
         outputs.remove_frames_from(done)
 
-    def _write_each(self, jobs: list[Outputs]) -> Iterator[tuple[Path, BaseException | None]]:
+    def _write_each(
+        self, jobs: list[Outputs], shapes: AnnotationWriter | None
+    ) -> Generator[tuple[Path, BaseException | None]]:
         """Each input once its files are written, with the error that stopped it, if any."""
         saving: dict[Path, Future] = {}
         with ThreadPoolExecutor(1) as writer:
             for outputs in progress(jobs, "predicting", len(jobs)):
                 future, error = None, None
                 try:
+                    if is_video_name(outputs.source.name) and shapes:
+                        raise UserError("--format is for images. Save the video's frames first.")
                     if is_video_name(outputs.source.name):
                         self._write_video(outputs)
                     else:
-                        future = self._write_image(outputs, writer)
+                        future = self._write_image(outputs, writer, shapes)
                 except (UserError, OSError) as fault:
                     error = fault
                 yield from ((path, earlier.exception()) for path, earlier in saving.items())
@@ -219,11 +253,13 @@ class Predictor:
         out: str | Path,
         *,
         confidence: bool = False,
+        format: str | None = None,
     ) -> tuple[int, list[str]]:
         """Write `out/masks`, `out/overlays` and, if asked, `out/confidence`.
 
         Args:
             inputs: images, videos, folders and globs.
+            format: also write `out/<format>`, for an annotation tool: see `annotating.FORMATS`.
 
         Returns:
             How many files were done, and a message for each input that was not. A failed
@@ -235,15 +271,13 @@ class Predictor:
             Outputs(path, Path(out), name, self.spec.scheme, confidence)
             for path, name in zip(files, distinct_stems(files))
         ]
-        done = 0
-        for tried, (path, error) in enumerate(self._write_each(jobs), 1):
-            if error is None:
-                done += 1
-                continue
-            if not isinstance(error, UserError | OSError):
-                raise error
-            faults.append(_fault_in(path, error))
-            if isinstance(error, WriteError) and tried < len(jobs):
-                faults.append(f"Stopped there, at input {tried} of {len(jobs)}.")
-                break
+        names = [job.name for job in jobs]
+        shapes = AnnotationWriter(format, Path(out), self.spec.scheme, names) if format else None
+        with ExitStack() as stack:
+            if shapes:
+                stack.callback(shapes.close)
+            done = _count_done(
+                stack.enter_context(closing(self._write_each(jobs, shapes))), len(jobs), faults
+            )
+        self.mean_confidence = {job.source: x for job in jobs for x in job.mean_confidence}
         return done, faults

@@ -86,6 +86,8 @@ def _factors(
         resampling = _resampling(trained, size, resolution, name)
         is_like_a_tile = (resampling == 1).all() and trained.is_within(size)
         return None if is_like_a_tile else as_in_training * resampling
+    if trained.is_like_a_scene(size, _AMBIGUOUS) and not trained.is_within(size):
+        return as_in_training
     check_unambiguous(trained, size, name)
     return None
 

@@ -57,6 +57,7 @@ class TrainedScale:
     resolution: Resolution | None = None  # the median, if the images were georeferenced
     finest: Resolution | None = None
     coarsest: Resolution | None = None
+    scenes: tuple[Size, ...] = ()  # that the images were cut from
 
     @classmethod
     def of(cls, stored: Mapping[str, Any] | None) -> Self | None:
@@ -72,6 +73,11 @@ class TrainedScale:
         if 2 * len(known) > len(sizes):
             ground = [tuple(x.tolist()) for x in (np.median(known, 0), known.min(0), known.max(0))]
         return cls(tuple(typical), (min(short), max(short)), (min(long), max(long)), *ground)
+
+    def is_like_a_scene(self, size: Sequence[int], times: float) -> bool:
+        """Whether an image's area is within the square of this factor of a scene's."""
+        areas = np.array([height * width for height, width in self.scenes])
+        return bool((np.abs(np.log(areas / (size[0] * size[1]))) <= 2 * np.log(times)).any())
 
     def is_within(self, size: Sequence[int], times: float = 1) -> bool:
         """Whether both sides are in the trained range, widened by this factor at each end."""

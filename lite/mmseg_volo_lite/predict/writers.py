@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import write_png
 from mmseg_volo_lite.images.pictures import Picture
 from mmseg_volo_lite.images.reading import viewable
-from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
+from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
 from mmseg_volo_lite.predict.rasters import CONFIDENCE, TILE, class_coding, writing_raster
 from mmseg_volo_lite.predict.stitching import Band
 from mmseg_volo_lite.provenance import check_replaceable, prediction_note
@@ -81,6 +81,7 @@ class Outputs:
     name: str
     scheme: Scheme
     with_confidence: bool
+    mean_confidence: list[float] = field(default_factory=list)  # gets one, once it is written
 
     def path(self, folder: str, suffix: str) -> Path:
         return self.out / folder / f"{self.name}{suffix}"
@@ -93,7 +94,7 @@ class Outputs:
 
     def of_frame(self, number: int) -> "Outputs":
         """For one frame of a video."""
-        return replace(self, name=f"{self.name}/{number:06}")
+        return replace(self, name=f"{self.name}/{number:06}", mean_confidence=[])
 
     def remove_frames_from(self, first: int) -> None:
         """Remove the frames of an earlier prediction for this video, which has since been cut."""
@@ -128,7 +129,7 @@ class Outputs:
         """Write the mask and the confidence. Returns the RGB image and the mask for an overlay."""
         is_large = math.prod(picture.size) > LARGEST_PHOTO
         step = math.ceil(max(picture.size) / _OVERLAY_SIDE) if is_large else 1
-        photos, masks, top = [], [], 0
+        photos, masks, top, sureness = [], [], 0, np.zeros(256, int)
         with ExitStack() as stack:
             writers = [stack.enter_context(writer) for writer in self._writers(picture, note)]
             for mask, confidence in strips:
@@ -138,11 +139,15 @@ class Outputs:
                     confidence = None if confidence is None else confidence * ~gaps
                 for write, rows in zip(writers, (mask, confidence)):
                     write(top, np.asarray(rows))
+                if confidence is not None:
+                    sureness += count_values(confidence)
                 first_shown = -top % step  # the overlay has every `step`th row of the whole
                 shown = slice(first_shown, None, step), slice(None, None, step)
                 photos.append(viewable(pixels[shown], self.scheme.image_format))
                 masks.append(mask[shown].copy())
                 top += len(mask)
+        if sureness[1:].any():  # zero marks the gaps
+            self.mean_confidence.append(np.average(np.arange(1, 256), weights=sureness[1:]) / 255)
         return np.vstack(photos), np.vstack(masks)
 
     def write(self, picture: Picture, strips: Iterable[Strip]) -> None:

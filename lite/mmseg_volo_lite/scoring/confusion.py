@@ -1,7 +1,7 @@
 """The one confusion matrix behind training's validation, `test`, `score` and the report."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -19,17 +19,36 @@ def count_pairs(labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
     return counts
 
 
+class ImageCounts(NamedTuple):
+    """One image's pixels of each class."""
+
+    image: str
+    right: np.ndarray
+    labelled: np.ndarray
+    predicted: np.ndarray
+
+    @classmethod
+    def of(cls, image: object, counts: np.ndarray) -> Self:
+        """From its (classes, classes) labels by predictions."""
+        return cls(str(image), counts.diagonal().copy(), counts.sum(1), counts.sum(0))
+
+
 class Confusion:
     """Exact pixel counts: rows are labels, and columns are predictions.
 
     Args:
         left_out: a class that is not scored. Pixels predicted as it still count as errors.
+        images: what each one has added to the counts, if that is known.
     """
 
     def __init__(
-        self, classes: Sequence[str], counts: np.ndarray | None = None, left_out: int | None = None
+        self,
+        classes: Sequence[str],
+        counts: np.ndarray | None = None,
+        left_out: int | None = None,
+        images: Sequence[ImageCounts] = (),
     ) -> None:
-        self.classes, self.left_out = list(classes), left_out
+        self.classes, self.left_out, self.images = list(classes), left_out, list(images)
         self.counts = np.zeros((len(classes),) * 2, np.int64) if counts is None else counts
 
     def _shares(self, totals: np.ndarray) -> np.ndarray:
@@ -52,6 +71,12 @@ class Confusion:
         """(classes,) in percent; NaN for a class that is never predicted."""
         return self._shares(self.counts.sum(0))
 
+    def by_class(self) -> dict[str, np.ndarray]:
+        """The four scores that people are shown."""
+        return dict(
+            IoU=self.iou(), Dice=self.dice(), Precision=self.precision(), Recall=self.accuracy()
+        )
+
     def metrics(self) -> dict[str, Any]:
         """The content of `metrics.json`. Needs at least one labelled pixel."""
         iou = self.iou()
@@ -59,8 +84,12 @@ class Confusion:
             mIoU=float(np.nanmean(iou)),
             mAcc=float(np.nanmean(self.accuracy())),
             aAcc=float(100 * self.counts.trace() / self.counts.sum()),
-            IoU={name: None if np.isnan(x) else float(x) for name, x in zip(self.classes, iou)},
-        )
+        ) | {
+            score: {
+                name: None if np.isnan(x) else float(x) for name, x in zip(self.classes, values)
+            }
+            for score, values in self.by_class().items()
+        }
 
     def commonest_errors(self, most: int) -> list[tuple[str, str, int, float]]:
         """Label, prediction, pixels, and their share of the label's pixels in percent."""
@@ -74,11 +103,12 @@ class Confusion:
         return rows
 
     def __str__(self) -> str:
+        scores = self.by_class()
         rows = [
-            (name, f"{iou:.2f}", "-" if np.isnan(accuracy) else f"{accuracy:.2f}")
-            for name, iou, accuracy in zip(self.classes, self.iou(), self.accuracy())
-            if not np.isnan(iou)
+            (name, *("-" if np.isnan(x) else f"{x:.2f}" for x in own))
+            for name, *own in zip(self.classes, *scores.values())
+            if not np.isnan(own[0])
         ]
         totals = "mIoU {mIoU:.4f}  mAcc {mAcc:.4f}  aAcc {aAcc:.4f}".format(**self.metrics())
-        table = table_text(("class", "IoU", "Acc"), rows, "<>>")
+        table = table_text(("class", *scores), rows, "<>>>>")
         return f"{table}\n{totals}  ({len(rows)} of {len(self.classes)} classes occur)"

@@ -35,7 +35,9 @@ def write_report(
     """`history` holds (iteration, value) pairs under "loss" and "mIoU", where there are any."""
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     shares = 100 * confusion.counts.sum(1) / confusion.counts.sum()
-    classes = zip(confusion.classes, palette, confusion.iou(), shares)
+    classes = zip(
+        confusion.classes, palette, confusion.iou(), shares, zip(*confusion.by_class().values())
+    )
     titles = dict(loss="Training loss", mIoU="Validation mIoU")
     page = pages.get_template("report.html").render(
         title=title,

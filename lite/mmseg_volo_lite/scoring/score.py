@@ -1,7 +1,7 @@
 """`score`: saved masks against label files, or against the masks that those were made from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,10 @@ from mmseg_volo_lite.labels.pairing import (
     label_files,
     pair_up,
 )
+from mmseg_volo_lite.labels.predicted import read_prediction
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme
 from mmseg_volo_lite.parallel import all_of
-from mmseg_volo_lite.scoring.confusion import Confusion, count_pairs
+from mmseg_volo_lite.scoring.confusion import Confusion, ImageCounts, count_pairs
 
 PREPARED, SOURCE = "prepared", "source"  # the two forms that labels can have
 
@@ -28,11 +29,14 @@ class _Tally:
 
     counts: np.ndarray | int = 0  # (classes, classes): labels by predictions
     ignored: int = 0
-    faults: tuple[str, ...] = ()
+    faults: list[str] = field(default_factory=list)
+    images: list[ImageCounts] = field(default_factory=list)
 
-    def __add__(self, other: "_Tally") -> "_Tally":
-        counts = self.counts + other.counts
-        return _Tally(counts, self.ignored + other.ignored, self.faults + other.faults)
+    def add(self, other: "_Tally") -> None:
+        self.counts = self.counts + other.counts
+        self.ignored += other.ignored
+        self.faults += other.faults
+        self.images += other.images
 
 
 def _pairs(predictions: Path, labels: Path) -> list[tuple[Path, Path]]:
@@ -56,23 +60,10 @@ def _pairs(predictions: Path, labels: Path) -> list[tuple[Path, Path]]:
     return pairing.pairs
 
 
-def _read_prediction(path: Path, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | None]:
-    """(H, W) numbers, as in the data set's label files, and where the image had no data."""
-    decoded = decode(path)
-    if not decoded.class_values:
-        return scheme.numbers_in(decoded, path), None
-    if len(decoded.class_values) != len(scheme.values):
-        raise UserError(f"{path} has {len(decoded.class_values)} classes. Check --dataset.")
-    stored, numbers = decoded.pixels[..., 0], np.full(decoded.pixels.shape[:2], IGNORED, np.uint8)
-    for value, number in zip(decoded.class_values, scheme.values):
-        numbers[stored == value] = number
-    return numbers, stored == decoded.no_data
-
-
 def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dict[str, _Tally]:
     """The tally of one label file and its prediction, for each form that the file may have."""
     label_path, path = pair
-    decoded, (predicted, gaps) = decode(label_path), _read_prediction(path, scheme)
+    decoded, (predicted, gaps) = decode(label_path), read_prediction(path, scheme)
 
     def tally(form: str) -> _Tally:
         own = scheme.for_label_file(label_path)
@@ -89,8 +80,11 @@ def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dic
             labelled = counts[rows]
             scheme.check_values(path, labelled.sum(0), ())  # "ignore" is no answer to a label
         except UserError as fault:
-            return _Tally(faults=(str(fault),))
-        return _Tally(labelled[:, list(scheme.values)], counts[IGNORED].sum())
+            return _Tally(faults=[str(fault)])
+        by_class = labelled[:, list(scheme.values)]
+        return _Tally(
+            by_class, counts[IGNORED].sum(), images=[ImageCounts.of(label_path, by_class)]
+        )
 
     first = tally(forms[0])
     numbered_alike = scheme.sources and scheme.sources.values == tuple(zip(scheme.values))
@@ -104,7 +98,7 @@ def _count(pair: tuple[Path, Path], scheme: Scheme, forms: Sequence[str]) -> dic
 def _confusion(tally: _Tally, scheme: Scheme, form: str, example: Path) -> Confusion:
     if tally.faults:
         raise UserError(listing(tally.faults, 5, "\n"))
-    confusion = Confusion(scheme.classes, np.asarray(tally.counts))
+    confusion = Confusion(scheme.classes, np.asarray(tally.counts), images=tally.images)
     if not confusion.counts.any():
         raise UserError(f"The masks beside {example} have no labelled pixel, so there is no score.")
     if form == PREPARED:
@@ -156,7 +150,8 @@ def score(
     pairs = _pairs(predictions, labels)
     totals = {name: _Tally() for name in forms}
     for tallies in all_of(lambda pair: _count(pair, scheme, forms), pairs, "scoring"):
-        totals = {name: totals[name] + tallies[name] for name in forms}
+        for name in forms:
+            totals[name].add(tallies[name])
 
     fitting, faults = {}, {}
     for name in forms:
