@@ -35,17 +35,25 @@ def prediction_note(image: Path) -> str:
     return f"{PREDICTED} from {_place_checksum(image)} {_content_checksum(image)}"
 
 
+def _note_in(path: Path) -> re.Match | None:
+    with path.open("rb") as file:
+        head = file.read(_REACH)
+        file.seek(max(path.stat().st_size - _REACH, 0))
+        return _NOTE.search((head + file.read()).lower())  # rasterio puts a PNG's in capitals
+
+
+def is_prediction(path: Path) -> bool:
+    """Whether `predict` or `test` wrote this mask or overlay."""
+    return bool(_note_in(path))
+
+
 def check_replaceable(path: Path, image: Path) -> None:
     """A prediction replaces only an earlier one of the same image, edited or moved as it may be."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Write elsewhere.")
     if not path.is_file():
         return
-    with path.open("rb") as file:
-        head = file.read(_REACH)
-        file.seek(max(path.stat().st_size - _REACH, 0))
-        note = _NOTE.search((head + file.read()).lower())  # rasterio puts a PNG's in capitals
-    if not note:
+    if not (note := _note_in(path)):
         raise UserError(f"{path} exists and is no prediction of ours. Write elsewhere.")
     place, content = (checksum.decode() for checksum in note.groups(b""))
     if place and place != _place_checksum(image) and content != _content_checksum(image):

@@ -198,3 +198,32 @@ def test_arrays_as_masks(dtype, capsys):
     assert np.array_equal(prepared("images", "labels", out="x")["a"] == "1", np.tri(40, 60))
     np.save("labels/a.npy", np.array([print], object))
     assert "a.npy" in refused(capsys)
+
+
+def test_a_bare_box_is_ignored_and_another_splits_labels_are_left_out(capsys):
+    photos("set/train/images", "a.png", "b.png")
+    files = {
+        "train/labels/a": "0 .5 .5 .5 .5",
+        "train/labels/b": "0 0 0 1 0 1 1",
+        "test/labels/c": "",
+    }
+    for name, text in files.items():
+        (file := Path(f"set/{name}.txt")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    Path("set/data.yaml").write_text("names: {0: cat}")
+    got = prepared("set/train/images", "set/data.yaml")
+    assert (
+        got["a"][20, 30] == "(ignored)"
+        and got["a"][2, 2] == "background"
+        and got["b"][2, 50] == "cat"
+    )
+    assert "test/labels, whose images" in capsys.readouterr().out
+
+
+def test_one_file_serves_both_splits_with_their_namesakes():
+    box = '<box label="{}" xtl="0" ytl="0" xbr="9" ybr="9"/>'
+    frames = [f'<image name="1.png" subset="{x}">{box.format(x)}</image>' for x in ("one", "two")]
+    Path("all.xml").write_text(f"<annotations>{''.join(frames)}</annotations>")
+    photos("one", "1.png"), photos("two", "1.png")
+    assert run("prepare", "one", "all.xml", "--val", "two", "all.xml", "--out", "out") == 0
+    assert [np.max(Image.open(f"out/labels/{x}/1.png")) for x in ("train", "val")] == [1, 2]

@@ -162,3 +162,11 @@ def test_bands_in_separate_files_are_stacked(capsys):
         ) and file.res == (2, 2)
     prepared("stacked", "labels.tif")
     assert stored_scheme(Path("out")).image_format.bands == 2
+
+
+def test_a_maps_transparent_part_is_no_background():
+    pixels = RANDOM.integers(255, size=(4, 200, 200), dtype=np.uint8)
+    pixels[3] = 255 * (np.arange(200) < 120)
+    geotiff("scene.tif", pixels, photometric="rgb", alpha="yes")
+    labels = prepared(*collection(square(500_000)))["scene"]
+    assert (labels[:, 120:] == "(ignored)").all() and "(ignored)" not in labels[:, :120]

@@ -49,7 +49,7 @@ class Picture:
         return pixels, np.asarray(gaps.all(2))
 
 
-def _hidden(raster: Any, wanted: ImageFormat, window: Any = None) -> np.ndarray | None:
+def hidden_in(raster: Any, wanted: ImageFormat, window: Any = None) -> np.ndarray | None:
     """(rows, W), true where an alpha band or a mask says that a map has no data."""
     flags = {flag.name for flag in raster.mask_flag_enums[0]}
     is_data = "alpha" in flags and raster.count == wanted.bands  # near-infrared is often so named
@@ -98,11 +98,11 @@ class _Scene(Picture):
         conform(replace(header, pixels=np.concatenate(rows)), wanted, path, hidden)
 
     def _stored(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """(rows, W, bands) as the file holds them, and `_hidden` for them."""
+        """(rows, W, bands) as the file holds them, and `hidden_in` for them."""
         window = (top, bottom), (0, self.size[1])
         with using_gdal(self._path, "read"):  # or the mask that is being written gets the blame
             planes = self._raster.read(window=window)
-            hidden = _hidden(self._raster, self._wanted, window) if self.place else None
+            hidden = hidden_in(self._raster, self._wanted, window) if self.place else None
         return np.moveaxis(planes, 0, 2), hidden
 
     def _read(self, top: int, bottom: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -129,7 +129,7 @@ def opened_picture(path: Path, wanted: ImageFormat, most_values: int) -> Iterato
                 f"{path} is georeferenced, but a tag turns it or its bands lie on another axis, so "
                 "its mask would be misplaced. Save it again with GDAL."
             )
-        hidden = _hidden(raster, wanted) if place else None
+        hidden = hidden_in(raster, wanted) if place else None
         picture = Picture(*conform(decoded, wanted, path, hidden))
         picture.place = place
         del decoded  # the stored pixels are not held beside their conformed copy
@@ -143,7 +143,7 @@ def read_image(source: Path | np.ndarray, wanted: ImageFormat) -> np.ndarray:
     else:
         with opened_raster(source) as raster:
             decoded = with_no_data(decode(source), raster)
-            hidden = _hidden(raster, wanted) if raster else None
+            hidden = hidden_in(raster, wanted) if raster else None
             if hidden is not None and not (place_of(raster) and lies_as_stored(decoded, raster)):
                 hidden = None  # a photo's transparency marks no gaps
         pixels, _ = conform(decoded, wanted, source, hidden)

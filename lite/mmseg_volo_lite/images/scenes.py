@@ -12,9 +12,14 @@ import numpy as np
 
 from mmseg_volo_lite.files import replacing_path
 from mmseg_volo_lite.images.decoding import MAX_VALUES, Decoded, decode, tiff_header, upright
-from mmseg_volo_lite.images.pictures import check_scene_size, lies_as_stored, with_no_data
+from mmseg_volo_lite.images.pictures import (
+    check_scene_size,
+    hidden_in,
+    lies_as_stored,
+    with_no_data,
+)
 from mmseg_volo_lite.images.places import opened_raster, using_gdal
-from mmseg_volo_lite.images.reading import colour_bands, gaps_in
+from mmseg_volo_lite.images.reading import ImageFormat, colour_bands, gaps_in
 
 LARGEST_WHOLE = 64 * 10**6  # pixels
 
@@ -93,22 +98,17 @@ class Source:
                 self.decoded, pixels=np.moveaxis(self.raster.read(window=window.ranges), 0, 2)
             )
 
-    def _masked(self, window: Window) -> np.ndarray | None:
-        """(h, w): where a map's own mask says that it has no data."""
-        if not self.grid or [flag.name for flag in self.raster.mask_flag_enums[0]] != [
-            "per_dataset"
-        ]:
-            return None
+    def _hidden(self, window: Window, wanted: ImageFormat) -> np.ndarray | None:
         with using_gdal(self.path, "read"):
-            return self.raster.read_masks(1, window=window.ranges) == 0
+            return hidden_in(self.raster, wanted, window.ranges) if self.grid else None
 
-    def gaps(self, window: Window, part: Decoded) -> np.ndarray:
+    def gaps(self, window: Window, part: Decoded, wanted: ImageFormat) -> np.ndarray:
         """(h, w): the pixels of `part`, which is `read(window)`, that have no data in any band."""
-        marked, masked = gaps_in(colour_bands(part), part), self._masked(window)
+        marked, hidden = gaps_in(colour_bands(part), part), self._hidden(window, wanted)
         gaps = np.zeros(window.size, bool) if marked is None else np.asarray(marked.all(2))
-        return gaps if masked is None else gaps | masked
+        return gaps if hidden is None else gaps | hidden
 
-    def write_tile(self, path: Path, window: Window, part: Decoded) -> None:
+    def write_tile(self, path: Path, window: Window, part: Decoded, wanted: ImageFormat) -> None:
         """Save `part`, which is `read(window)`, as a TIFF that reads as that part of the image."""
         has_alpha = part.alpha and part.alpha_may_be_data
         planes = np.moveaxis(colour_bands(part, keep_alpha=has_alpha), 2, 0)
@@ -117,9 +117,9 @@ class Source:
         )
         settings |= dict(photometric="rgb" if len(planes) - has_alpha == 3 else "minisblack")
         settings |= dict(alpha="yes") if has_alpha else {}
-        masked = self._masked(window)
+        masked = None if has_alpha else self._hidden(window, wanted)
         if part.palette is not None or part.white:  # the stored numbers are gone
-            masked = self.gaps(window, part)
+            masked = self.gaps(window, part, wanted)
         elif part.no_data != Decoded.no_data:
             limits = np.finfo(np.float32)
             settings["nodata"] = float(np.clip(part.no_data, limits.min, limits.max))

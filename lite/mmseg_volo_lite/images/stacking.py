@@ -26,8 +26,9 @@ def _band_and_rest(path: Path, bands: str) -> tuple[str, Path] | None:
     word = re.compile(rf"[_. -]?(?<![a-z0-9])({bands})(?![a-z0-9])", re.IGNORECASE)
     if found := [*word.finditer(path.stem)]:
         rest = path.stem[: found[-1].start()] + path.stem[found[-1].end() :]
-        name = _RESOLUTION.sub("", rest).strip("_. -") or path.absolute().parent.name
-        return found[-1][1].casefold(), path.with_name(f"{name}.tif")
+        folder = path.parents[1] if re.fullmatch(r"R\d\dm", path.parent.name) else path.parent
+        name = _RESOLUTION.sub("", rest).strip("_. -") or folder.absolute().name
+        return found[-1][1].casefold(), folder / f"{name}.tif"
     if in_folder := word.search(path.parent.name):
         return in_folder[1].casefold(), path.parents[
             1
@@ -110,7 +111,8 @@ def stack(folder: Path, bands: Sequence[str], out: Path) -> int:
     for file in image_files(folder):
         if found := _band_and_rest(file, "|".join(map(re.escape, bands))):
             band, scene = found
-            if scenes[scene].setdefault(band, file) != file:
+            # Of a band at several resolutions, the finest comes first.
+            if scenes[scene].setdefault(band, file) != file and not _RESOLUTION.search(file.stem):
                 raise UserError(
                     f"{file} and {scenes[scene][band]} are both band {band}. Remove one."
                 )

@@ -96,6 +96,16 @@ def _name(examples: list[Example]) -> None:
             example.name = name
 
 
+def _own_split_unused(examples: list[Example], images: Path) -> list[str]:
+    inside = (
+        x.image.parts[len(images.parts) : -1] for x in examples if x.image.is_relative_to(images)
+    )
+    names = {part.lower() for parts in inside for part in parts}
+    if "train" in names and names & {"val", "valid", "validation"}:
+        return ["The images are split afresh. To keep their own split, give it with --val."]
+    return []
+
+
 def _check_both_splits(pieces: list[Piece], labels: Path) -> None:
     if len({piece.split for piece in pieces}) < 2:
         raise UserError(
@@ -178,11 +188,12 @@ def prepare(
         if val:
             check_splits_differ(examples)
         else:
+            notes += _own_split_unused(examples, images)
             hold_out_by_name([example for example in examples if not example.tiles], val_fraction)
 
         with new_folder(out) as folder:
             scheme = Scheme.from_meta(dict(classes=found.names, palette=found.palette))
-            writer = DatasetWriter(folder, scheme, labeller)
+            writer = DatasetWriter(folder, replace(scheme, image_format=image_format), labeller)
             pieces = list(chain(*all_of(writer.write, examples, "writing")))
             if not val and (tiles := [piece for piece in pieces if piece.example.tiles]):
                 hold_out_by_place(tiles, val_fraction, len(found.names))
@@ -190,9 +201,7 @@ def prepare(
                     writer.move_to_its_split(tile)
             _check_both_splits(pieces, labels)
             turned = any(example.as_stored for example in examples)
-            writer.describe(
-                pieces, image_format, found.sources and replace(found.sources, turned=turned)
-            )
+            writer.describe(pieces, found.sources and replace(found.sources, turned=turned))
 
     summary, last_lines = _account(found, pieces, out)
     first = f"Paired {examples[0].image.name} with {examples[0].labels.name}, and so on."

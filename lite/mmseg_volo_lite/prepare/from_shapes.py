@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from mmseg_volo_lite.errors import UserError, listing
@@ -11,7 +12,7 @@ from mmseg_volo_lite.images.decoding import check_size, upright
 from mmseg_volo_lite.labels.formats.base import Annotation, Annotations, naming_faults
 from mmseg_volo_lite.labels.formats.drawing import blank
 from mmseg_volo_lite.labels.formats.matching import ImageIndex
-from mmseg_volo_lite.labels.pairing import no_image, pair_up
+from mmseg_volo_lite.labels.pairing import pair_up
 from mmseg_volo_lite.prepare.examples import (
     Classes,
     Example,
@@ -55,104 +56,101 @@ class FromShapes:
         self._done: set[Path] = set()  # the images that a vector file is named after
         self._empty: list[Example] = []
         self._classes, self._numbers, self._rest = name_classes(found, wishes)
-        examples, lone, missing = [], dict[Path, Example](), []
+        images = {
+            split: [file for file in folders.image_files() if file not in shapes[split].not_images]
+            for split, folders in splits.items()
+        }
+        examples: list[Example] = []
         for split, folders in splits.items():
-            images = [x for x in folders.image_files() if x not in shapes[split].not_images]
             if shapes[split].layers:
-                examples += self._lay_over(images, shapes[split].layers, folders, split)
+                examples += self._lay_over(images[split], shapes[split].layers, folders, split)
                 continue
-            own, unmatched = self._match(images, shapes[split].annotations, split)
-            examples += own
-            missing += [
-                (annotation, folders.images)
-                for annotation in unmatched
-                if not folders.images.is_file()
-            ]
-            lone |= {image.resolve(): Example(image, folders.labels, split) for image in images}
-        self._check_none_missing(missing)
-        for example in examples:
-            lone.pop(example.image.resolve(), None)
-        self.examples = without_held_out(
-            examples + self._unannotated([*lone.values()]), splits.get("val")
-        )
-
-    def _extracted(self, annotation: Annotation) -> Path:
-        assert annotation.embedded_image
-        folder = self._scratch / str(len(self._annotations))
-        folder.mkdir()
-        with naming_faults(annotation.file, self._found.format):
-            (image := folder / f"{annotation.file.stem}.png").write_bytes(
-                content := annotation.embedded_image()
+            # One file may serve both splits, and tell their namesakes apart by their folders.
+            sharing = [other for other in splits if splits[other].labels.samefile(folders.labels)]
+            index = ImageIndex(
+                {x.resolve(): x for s in (*sharing, split) for x in images[s]}.values()
             )
-        return image.rename(image.with_suffix(".jpg")) if content.startswith(b"\xff\xd8") else image
+            matched = self._match(index, shapes[split].annotations, folders)
+            others = {x for other in sharing for x in images[other]} - set(images[split])
+            for image in (image for image in matched if image not in others):
+                self._annotations[image] = matched[image]
+                examples.append(Example(image, matched[image].file, split))
+        labelled = {example.image.resolve() for example in examples}
+        lone = {
+            image.resolve(): Example(image, splits[split].labels, split)
+            for split in splits
+            for image in images[split]
+            if image.resolve() not in labelled
+        }
+        examples += self._unannotated([*lone.values()])
+        self.examples = without_held_out(examples, splits.get("val"))
+
+    def _extracted(self, annotation: Annotation) -> Path | None:
+        """The image that it embeds, as a file."""
+        if not annotation.embedded_image:
+            return None
+        with naming_faults(annotation.file, self._found.format):
+            content = annotation.embedded_image()
+        suffix = ".jpg" if content.startswith(b"\xff\xd8") else ".png"
+        image = Path(mkdtemp(dir=self._scratch), annotation.file.stem + suffix)
+        image.write_bytes(content)
+        return image
 
     def _match(
-        self, images: list[Path], annotations: Sequence[Annotation], split: str
-    ) -> tuple[list[Example], list[Annotation]]:
-        index, examples, unmatched = ImageIndex(images), {}, []
+        self, index: ImageIndex, annotations: Sequence[Annotation], folders: Folders
+    ) -> dict[Path, Annotation]:
+        """Each annotation by its image."""
+        matched, unmatched = dict[Path, Annotation](), []
         for annotation in (x for x in annotations if x.draw):
-            image = index.find(annotation) or (
-                annotation.embedded_image and self._extracted(annotation)
-            )
-            if not image:
+            if not (image := index.find(annotation) or self._extracted(annotation)):
                 unmatched.append(annotation)
-            elif image in examples:
-                files = listing(
-                    [*dict.fromkeys([self._annotations[image].file, annotation.file])], 2, " and "
-                )
+            elif (first := matched.setdefault(image, annotation)) is not annotation:
+                files = listing([*dict.fromkeys([first.file, annotation.file])], 2, " and ")
                 raise UserError(
-                    f"{image} is annotated twice, in {files}. Remove one, or correct the name that "
-                    "it stores."
+                    f"{image} is annotated twice, in {files}. Remove one, or correct the name "
+                    "that it stores."
                 )
-            else:
-                self._annotations[image], examples[image] = (
-                    annotation,
-                    Example(image, annotation.file, split),
-                )
-        return list(examples.values()), unmatched
-
-    def _check_none_missing(self, missing: list[tuple[Annotation, Path]]) -> None:
-        """One file may serve both splits, so an image may be in the other's folder."""
-        matched = {(x.file.resolve(), *x.image_names) for x in self._annotations.values()}
+        # A whole folder without images is another split's, such as YOLO's test/.
+        in_use = {annotation.file.parent for annotation in matched.values()}
+        if spare := sorted({x.file.parent for x in unmatched} - in_use) if matched else []:
+            self._found.notes.append(f"Left out {listing(spare)}, whose images were not given.")
         faults = [
-            f"{x.file} annotates {x.image_names[0]}, but {folder} has no image of that name. Add "
-            "it."
-            for x, folder in missing
-            if (x.file.resolve(), *x.image_names) not in matched
+            f"{x.file} annotates {x.image_names[0]}, but {folders.images} has no image of that "
+            "name."
+            for x in unmatched
+            if x.file.parent not in spare
         ]
-        if faults:
-            raise UserError(listing(faults, 5, "\n"))
+        if faults and not folders.images.is_file():
+            raise UserError(listing(faults, 5, "\n") + "\nAdd the images, or remove their labels.")
+        return matched
 
     def _lay_over(
         self, images: list[Path], layers: dict[Path, list], folders: Folders, split: str
     ) -> list[Example]:
         """Files that are named after images label those alone. Others label all they cover."""
         pairing = pair_up(images, list(layers), folders, loosely=len(layers) > 1)
-        if pairing.pairs and pairing.lone_masks and not folders.images.is_file():
-            raise UserError(no_image(pairing.lone_masks[0], folders.images))
+        if pairing.pairs and pairing.lone_masks:
+            raise UserError(
+                f"{pairing.pairs[0][1]} is named after an image, but {pairing.lone_masks[0]} is "
+                "not. Add its image; or, if all files label all images, name none after an image."
+            )
         if not pairing.pairs:
             pooled = [layer for own in layers.values() for layer in own]
-            self._layers |= dict.fromkeys(images, pooled)
+            self._layers |= {image: pooled for image in images}
             return [Example(image, folders.labels, split) for image in images]
         self._done |= {image for image, _ in pairing.pairs}
         self._layers |= {image: layers[file] for image, file in pairing.pairs}
-        lone = [Example(image, folders.labels, split) for image in pairing.lone_images]
-        return [Example(image, file, split) for image, file in pairing.pairs] + self._unannotated(
-            lone
-        )
+        return [Example(image, file, split) for image, file in pairing.pairs]
 
     def _unannotated(self, examples: list[Example]) -> list[Example]:
         """Those of them that are to be taken as empty."""
-        wishes = self._wishes
-        choice = wishes.unannotated or dict(background="empty", ignore="skip").get(
-            wishes.unlabelled or ""
-        )
+        implied = {"background": "empty", "ignore": "skip", None: None}[self._wishes.unlabelled]
+        choice = self._wishes.unannotated or implied
         if examples and not choice:
             raise UserError(
                 f"{listing([x.image for x in examples])}: no annotation in {examples[0].labels}. "
-                "Pass "
-                "--unannotated empty if there is nothing to label there, or --unannotated skip if "
-                "that is still to be done."
+                "Pass --unannotated empty if there is nothing to label there, or --unannotated "
+                "skip if that is still to be done."
             )
         if examples:
             verb = "Left out" if choice == "skip" else "Took for empty"

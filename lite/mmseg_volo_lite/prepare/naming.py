@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.labels.class_records import Entry
-from mmseg_volo_lite.labels.formats.base import Annotations, Numbers
+from mmseg_volo_lite.labels.formats.base import IGNORE, Annotations, Numbers
 from mmseg_volo_lite.labels.numbering import is_background
 from mmseg_volo_lite.labels.palettes import default_palette
 from mmseg_volo_lite.labels.scheme import MAX_CLASSES
@@ -50,7 +50,7 @@ def name_classes(found: Annotations, wishes: Wishes) -> tuple[Classes, Numbers, 
         raise UserError(
             f"--ignore {unknown[0]} is no label. They are {listing(sorted(found.used), 30)}."
         )
-    ignored = {"__ignore__", *wishes.ignore}
+    ignored = {IGNORE, *wishes.ignore}
     used = {label: file for label, file in found.used.items() if label not in ignored}
     rows = {k: row for k, row in _rows(found, wishes, used).items() if not {k, row.name} & ignored}
     is_sparse = wishes.unlabelled == "ignore" or BACKGROUND in ignored

@@ -49,7 +49,9 @@ def hold_out_by_name(examples: list[Example], fraction: float) -> None:
     order = sorted(examples, key=lambda x: hashlib.sha256(x.name.encode(errors="replace")).digest())
     copies: dict[object, list[Example]] = {}  # of one image, which stay on one side
     for example in order:
-        copies.setdefault(example.fingerprint or example.name, []).append(example)
+        original, is_augmented, _ = example.image.name.partition(".rf.")  # as Roboflow names them
+        key = original if is_augmented else example.fingerprint or example.name
+        copies.setdefault(key, []).append(example)
     groups = list(copies.values()) if len(copies) > 1 else [[example] for example in order]
     wanted = max(round(fraction * len(examples)), 1)
     for group in groups[:-1]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from mmseg_volo_lite.files import write_json
+from mmseg_volo_lite.images.decoding import Decoded
 from mmseg_volo_lite.images.places import sidecars_of
-from mmseg_volo_lite.images.reading import ImageFormat
-from mmseg_volo_lite.images.scenes import Window, opened_source
+from mmseg_volo_lite.images.scenes import Source, Window, opened_source
 from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme
 from mmseg_volo_lite.labels.sources import Sources
 from mmseg_volo_lite.prepare.examples import Example, Labeller, Painter
@@ -39,16 +39,24 @@ class DatasetWriter:
         image.parent.mkdir(parents=True, exist_ok=True)
         return piece, image
 
+    def _without_gaps(
+        self, labels: np.ndarray, source: Source, window: Window, part: Decoded
+    ) -> np.ndarray:
+        """Where an image has no data, the absence of a shape does not mean background."""
+        if not self.labeller.fills_gaps or self.scheme.background != 0:
+            return labels
+        gaps = source.gaps(window, part, self.scheme.image_format)
+        return np.where(gaps & (labels == 0), np.uint8(IGNORED), labels)
+
     def _write_tiles(self, example: Example, paint: Painter) -> Iterator[Piece]:
         with opened_source(example.image) as source:
             for window in example.tiles:
-                labels, part = np.array(paint(window)), source.read(window)
-                if self.labeller.fills_gaps and self.scheme.background == 0:
-                    labels[(labels == 0) & source.gaps(window, part)] = IGNORED
+                part = source.read(window)
+                labels = self._without_gaps(paint(window), source, window, part)
                 if (labels != IGNORED).any():
                     name = f"{example.name}_y{window.rows.start}_x{window.columns.start}"
                     piece, image = self._with_labels(example, name, ".tif", window, labels)
-                    source.write_tile(image, window, part)
+                    source.write_tile(image, window, part, self.scheme.image_format)
                     yield piece
 
     def write(self, example: Example) -> list[Piece]:
@@ -56,10 +64,13 @@ class DatasetWriter:
         with self.labeller.painter(example) as paint:
             if example.tiles:
                 return list(self._write_tiles(example, paint))
-            window = Window.whole(example.size)
-            piece, image = self._with_labels(
-                example, example.name, example.image.suffix, window, paint(window)
-            )
+            labels = paint(window := Window.whole(example.size))
+        if example.grid and self.labeller.fills_gaps:
+            with opened_source(example.image) as source:
+                labels = self._without_gaps(labels, source, window, source.read(window))
+        piece, image = self._with_labels(
+            example, example.name, example.image.suffix, window, labels
+        )
         shutil.copyfile(example.image, image)
         for sidecar in sidecars_of(example.image) if example.grid else ():
             shutil.copyfile(
@@ -75,9 +86,7 @@ class DatasetWriter:
             new.parent.mkdir(parents=True, exist_ok=True)
             old.rename(new)
 
-    def describe(
-        self, pieces: list[Piece], image_format: ImageFormat, sources: Sources | None
-    ) -> None:
+    def describe(self, pieces: list[Piece], sources: Sources | None) -> None:
         """Write `dataset.json`."""
         scheme, trained = self.scheme, [piece for piece in pieces if piece.split == "train"]
         tallies = [piece.tally for piece in trained]
@@ -89,7 +98,7 @@ class DatasetWriter:
         description: dict = dict(
             classes=scheme.classes, palette=scheme.palette, train_pixels=pixels.tolist()
         )
-        description |= dict(image_format=image_format.to_meta())
+        description |= dict(image_format=scheme.image_format.to_meta())
         description |= dict(sources=asdict(sources)) if sources else {}
         if scenes := sorted({piece.example.size for piece in pieces if piece.example.tiles}):
             description["scenes"] = scenes

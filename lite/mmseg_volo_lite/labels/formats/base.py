@@ -13,6 +13,8 @@ from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.images.decoding import check_size
 from mmseg_volo_lite.labels.class_records import Entry
 
+IGNORE = "__ignore__"  # the label of pixels that are neither learnt nor scored
+BOX = "box without an outline (its pixels are ignored)"
 Size = tuple[int, ...]
 Numbers = Mapping[str, int]  # the number that is drawn for each label
 # From the image's size, the labels' numbers and the number for the rest, to (H, W) uint8.

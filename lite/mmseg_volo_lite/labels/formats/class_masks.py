@@ -13,7 +13,7 @@ from mmseg_volo_lite.images.decoding import decode
 from mmseg_volo_lite.images.reading import colour_bands
 from mmseg_volo_lite.labels.formats.base import Annotation, Annotations, Numbers, Size
 from mmseg_volo_lite.labels.formats.drawing import blank
-from mmseg_volo_lite.labels.masks import read_mask
+from mmseg_volo_lite.labels.masks import BLACK, TRANSPARENT, read_mask
 from mmseg_volo_lite.labels.pairing import check_same_size
 
 NAME = "one mask for each class"
@@ -34,17 +34,20 @@ def _owner_and_class(mask: Path, root: Path, stems: set[str]) -> tuple[str, str]
 
 
 def _object_in(path: Path) -> np.ndarray:
-    """(H, W) bool: all that is not black."""
+    """(H, W) bool: all that is not zero, black or transparent."""
     decoded = decode(path)
     mask = read_mask(path, decoded)
     if mask.lossy:
         return colour_bands(decoded).max(2) > 127
     if len(mask.marks) > 2:
         raise UserError(f"{path} has {len(mask.marks)} values, but the mask of one class has two.")
-    is_object = [
-        bool(mark.number) if mark.number is not None else max(mark.colour or ()) > 0
-        for mark in mask.marks
-    ]
+    if any(mark.colour == TRANSPARENT for mark in mask.marks):  # strokes on a clear layer
+        is_object = [mark.colour != TRANSPARENT for mark in mask.marks]
+    else:
+        is_object = [
+            bool(mark.number) or (mark.number is None and mark.colour != BLACK)
+            for mark in mask.marks
+        ]
     return mask.relabelled([*map(int, is_object)]).view(bool)
 
 

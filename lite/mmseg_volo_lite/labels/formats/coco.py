@@ -1,7 +1,7 @@
 """COCO's JSON: polygons and both kinds of run lengths, for many images in one file."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,18 @@ from typing import Any
 import numpy as np
 
 from mmseg_volo_lite.labels.class_records import Entry, parse_colour
-from mmseg_volo_lite.labels.formats.base import Annotation, Annotations, Numbers, Size, stated_size
+from mmseg_volo_lite.labels.formats.base import (
+    BOX,
+    IGNORE,
+    Annotation,
+    Annotations,
+    Numbers,
+    Size,
+    stated_size,
+)
 from mmseg_volo_lite.labels.formats.drawing import (
     blank,
+    box_corners,
     draw_column_runs,
     draw_polygon,
     unpacked_runs,
@@ -26,7 +35,7 @@ def recognises(content: Any) -> bool:
     return isinstance(content, dict) and content.keys() >= {"images", "annotations"}
 
 
-def _draw(shapes: list[tuple[str, Any]], size: Size, numbers: Numbers, rest: int) -> np.ndarray:
+def _draw(shapes: deque[tuple[str, Any]], size: Size, numbers: Numbers, rest: int) -> np.ndarray:
     canvas = blank(size, rest)
     for label, shape in shapes:
         if not isinstance(shape, dict):
@@ -55,14 +64,18 @@ def _parts(annotation: dict) -> list:
 def read(file: Path, content: dict, found: Annotations) -> None:
     """Add the file's images. A crowd is drawn like any other shape, and later shapes lie on top."""
     categories = {category["id"]: category for category in content["categories"]}
-    shapes = defaultdict(list)
+    shapes: dict[object, deque] = defaultdict(deque)
     for annotation in content["annotations"]:
         parts, number = _parts(annotation), annotation["category_id"]
         if number not in categories:
             raise ValueError(f"category {number} is used, but not listed")
-        if not parts:
+        if not parts and len(box := annotation.get("bbox") or ()) == 4:
+            found.left_out[BOX] += 1
+            corners = box_corners([*box[:2], box[0] + box[2], box[1] + box[3]], 0, box[:2])
+            shapes[annotation["image_id"]].appendleft((found.use(IGNORE, file), corners))
+        elif not parts:
             found.left_out[
-                "keypoints" if annotation.get("keypoints") else "box without an outline"
+                "keypoints" if annotation.get("keypoints") else "annotation without a shape"
             ] += 1
         for part in parts:
             if not isinstance(part, dict) and part.size < 6:

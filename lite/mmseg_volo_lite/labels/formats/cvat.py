@@ -83,7 +83,7 @@ def read(file: Path, content: Element, found: Annotations) -> None:
             else:
                 found.left_out[shape.tag] += 1
         size = stated_size(file, image.get("height"), image.get("width"))
-        names = [image.attrib["name"]]
+        names = ["/".join(filter(None, (image.get("subset"), image.attrib["name"])))]
         found.images.append(
             Annotation(file=file, image_names=names, draw=partial(_draw, shapes), size=size)
         )

@@ -1,5 +1,7 @@
 """Label Studio's JSON and JSON-MIN. Coordinates are percentages of the image's sides."""
 
+import base64
+import io
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -8,11 +10,13 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+from PIL import Image
 
 from mmseg_volo_lite.labels.formats.base import Annotation, Annotations, Numbers, Size, stated_size
 from mmseg_volo_lite.labels.formats.drawing import blank, box_corners, draw_ellipse, draw_polygon
 
 NAME = "Label Studio"
+_OUTLINE_KEYS = ("points", "rle", "imageDataURL", "x", "y", "width", "height", "radiusX")
 _UPLOAD_PREFIX = re.compile(r"(?:^|(?<=/))[0-9a-f]{8}-(?=[^/]*$)")
 
 
@@ -53,6 +57,8 @@ def _kind(region: dict) -> str | None:
     """None for one that covers no area."""
     if len(region.get("points") or ()) > 2:
         return "polygon"
+    if "imageDataURL" in region:
+        return "bitmask"
     if "rle" in region:
         return "brush"
     if "radiusX" in region:
@@ -71,6 +77,17 @@ def _draw_region(canvas: np.ndarray, region: dict, number: int) -> None:
     elif kind == "brush":
         alpha = _brush_alpha(region["rle"], canvas.shape)
         canvas[alpha > alpha.max() // 2] = number  # a stroke's edge fades out
+    elif kind == "bitmask":
+        content = base64.b64decode(region["imageDataURL"].partition(",")[2])
+        layer = Image.open(io.BytesIO(content), formats=["PNG"])
+        if layer.size != canvas.shape[::-1]:
+            raise ValueError(f"a bitmask has {layer.width}x{layer.height} pixels, unlike its image")
+        shown = (
+            layer.convert("RGBA").getchannel("A")
+            if layer.has_transparency_data
+            else layer.convert("L")
+        )
+        canvas[np.asarray(shown) > 0] = number
     elif kind == "ellipse":
         centre, radii = pixels("x", "y").tolist(), pixels("radiusX", "radiusY").tolist()
         draw_ellipse(canvas, centre, radii, region.get("rotation", 0), number)
@@ -87,14 +104,20 @@ def _draw(regions: list[tuple[str, dict]], size: Size, numbers: Numbers, rest: i
     return canvas
 
 
+def _time_of(work: dict) -> str:
+    return work.get("updated_at") or ""
+
+
 def _regions(task: dict, found: Annotations) -> list[dict] | None:
     """As JSON-MIN has them. None if the task was skipped, or not reached."""
     if "data" not in task:
         lists = (value for value in task.values() if isinstance(value, list))
-        regions = [
-            x for items in lists for x in items if isinstance(x, dict) and "original_width" in x
-        ]
-        return regions if task.get("annotation_id") else None
+        by_outline: dict[str, dict] = {}  # an outline and its label may be in two lists
+        for x in (x for items in lists for x in items if isinstance(x, dict)):
+            if "original_width" in x:
+                outline = repr([x.get(key) for key in _OUTLINE_KEYS])
+                by_outline.setdefault(outline, {}).update(x)
+        return list(by_outline.values()) if task.get("annotation_id") else None
     done = task.get("annotations") or task.get("completions") or []
     done = [work for work in done if not work.get("was_cancelled")]
     note = "Of a task's several annotations, its ground truth is taken, or else its latest."
@@ -102,9 +125,7 @@ def _regions(task: dict, found: Annotations) -> list[dict] | None:
         found.notes.append(note)
     if not done:
         return None
-    chosen = max(
-        done, key=lambda work: (bool(work.get("ground_truth")), work.get("updated_at") or "")
-    )
+    chosen = max(done, key=lambda work: (bool(work.get("ground_truth")), _time_of(work)))
     by_id: dict[object, dict] = {}  # a region's outline and its label may be two results
     for place, result in enumerate(chosen["result"]):
         by_id.setdefault(result.get("id", place), {}).update(result, **result.get("value", {}))
@@ -121,7 +142,11 @@ def _image_names(task: dict) -> Iterator[str]:
 
 def read(file: Path, content: Any, found: Annotations) -> None:
     """Add the file's tasks."""
-    for task in content if isinstance(content, list) else [content]:
+    rows = sorted(content if isinstance(content, list) else [content], key=_time_of)
+    # JSON-MIN has a row for each annotation. The latest of a task stays.
+    for task in {
+        id(row) if "data" in row else row.get("id", id(row)): row for row in rows
+    }.values():
         regions, areas, size = _regions(task, found), [], None
         for region in regions or []:
             labels = [x for key, own in region.items() if key.endswith("labels") for x in own]

@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 
 from mmseg_volo_lite.files import read_json
 from mmseg_volo_lite.labels.formats.base import (
+    IGNORE,
     Annotation,
     Annotations,
     Numbers,
@@ -136,5 +137,5 @@ def entry(prediction: Prediction, file: Path) -> str:
 
 def common_files(scheme: Scheme, entries: list) -> dict[str, str]:
     """The list for LabelMe's `--labels` and for our `--classes`."""
-    names = ["__ignore__", "_background_", *(name for name, _ in drawn_classes(scheme).values())]
+    names = [IGNORE, "_background_", *(name for name, _ in drawn_classes(scheme).values())]
     return {"labels.txt": "\n".join(names) + "\n"}

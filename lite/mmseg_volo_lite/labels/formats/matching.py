@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from mmseg_volo_lite.errors import UserError, listing
@@ -19,32 +19,33 @@ def _parts(path: object) -> list[str]:
 def _keys(name: str) -> list[tuple[str, str]]:
     """From the strictest to the loosest: images are often converted after they were annotated."""
     stem = os.path.splitext(name)[0]
-    return [
-        ("name", name),
-        ("folded", name.casefold()),
-        ("stem", stem),
-        ("folded stem", stem.casefold()),
-    ]
+    uploaded = re.sub(r"[^-\w.]", "", name.replace(" ", "_"))  # as web tools rename a file
+    forms = dict(name=name, folded=name.casefold(), uploaded=uploaded, stem=stem)
+    return [*forms.items(), ("folded stem", stem.casefold())]
 
 
 class ImageIndex:
     """The images of a folder, by name."""
 
-    def __init__(self, images: Sequence[Path]) -> None:
+    def __init__(self, images: Iterable[Path]) -> None:
         self._by_key: dict[tuple[str, str], list[Path]] = defaultdict(list)
         self._in_folder: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for image in images:
-            name, *folders = _parts(image.absolute())
-            for key in _keys(name):
+            for key in _keys(_parts(image)[0]):
                 self._by_key[key].append(image)
-                self._in_folder[*key, *folders[:1]].append(image)
+        for key, namesakes in self._by_key.items():
+            for image in namesakes if len(namesakes) > 1 else ():
+                for folder in set(_parts(image.absolute())[1:]):
+                    self._in_folder[*key, folder].append(image)
 
     def _nearest(self, key: tuple[str, str], stored: str, file: Path) -> Path:
         """Of several images of one name, the one whose folders are most like the annotation's."""
         _, *named = _parts(stored)
         _, *own = _parts(file.absolute())
         for folders in named, own:
-            namesakes = self._in_folder.get((*key, *folders[:1])) or self._by_key[key]
+            sharing = filter(None, (self._in_folder.get((*key, folder)) for folder in folders))
+            if not (namesakes := min(sharing, key=len, default=None)):
+                continue
             theirs = [_parts(image.absolute())[1:] for image in namesakes]
             scores = [
                 (len(os.path.commonprefix([x, folders])), len({*x} & {*folders})) for x in theirs

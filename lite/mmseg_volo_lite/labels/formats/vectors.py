@@ -42,6 +42,8 @@ def _label(value: Any, file: Path, field: str) -> str:
 
 
 def _check_field(file: Path, field: str | None, fields: Sequence[str]) -> None:
+    if field and not len(fields):
+        raise UserError(f"{file} has no fields. A shapefile needs its .dbf file beside it.")
     if field and field not in fields:
         raise UserError(f"{file} has no field {field!r}. Choose from {listing(list(fields), 30)}.")
 
@@ -64,14 +66,19 @@ def _from_database(file: Path, field: str | None) -> Iterator[tuple]:
 
     try:
         with spelt_in_utf8(file) as alias, warnings.catch_warnings(action="ignore"):
-            for layer in [name for name, kind in pyogrio.list_layers(alias) if kind]:
-                _check_field(file, field, pyogrio.read_info(alias, layer)["fields"])
-                columns = [field] if field else []
+            for layer, kind in (both for both in pyogrio.list_layers(alias) if both[1]):
+                columns = (
+                    [field]
+                    if field and not kind.removeprefix("Multi").startswith(("Point", "Line"))
+                    else []
+                )
+                if columns:
+                    _check_field(file, field, pyogrio.read_info(alias, layer)["fields"])
                 meta, _, shapes, values = pyogrio.raw.read(
                     alias, layer, columns=columns, force_2d=True
                 )
                 crs = meta["crs"] and CRS.from_user_input(meta["crs"])
-                yield crs, shapely.from_wkb(shapes), values[0] if field else shapes
+                yield crs, shapely.from_wkb(shapes), values[0] if columns else shapes
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise UserError(f"{file} cannot be read ({error}). Export it again.") from error
 
@@ -173,7 +180,7 @@ class PlacedShapes:
     ) -> "PlacedShapes":
         polygons, labels = [np.empty(0, object)], [np.empty(0, object)]
         for layer in layers:
-            if layer.crs and layer.crs is not _BY_DEFAULT and not (grid and grid.crs):
+            if layer.crs and layer.crs is not _BY_DEFAULT and not grid:
                 raise UserError(
                     f"{layer.file} lies on a map, but {image} has no CRS and grid. Save it as a "
                     "GeoTIFF that has."

@@ -13,13 +13,13 @@ import yaml
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.labels.class_records import Entry
 from mmseg_volo_lite.labels.class_table import read_class_table
-from mmseg_volo_lite.labels.formats.base import Annotation, Annotations, Numbers, Size
-from mmseg_volo_lite.labels.formats.drawing import blank
+from mmseg_volo_lite.labels.formats.base import BOX, IGNORE, Annotation, Annotations, Numbers, Size
+from mmseg_volo_lite.labels.formats.drawing import blank, box_corners
 from mmseg_volo_lite.labels.formats.tracing import Patch, Prediction, drawn_classes, rings_of
 from mmseg_volo_lite.labels.scheme import Scheme
 
 NAME, SUFFIX = "YOLO", ".txt"
-_SHAPE = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+.\de]+){4}")
+_SHAPE = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+.,\de]+){4}")
 _NAME_LISTS = ("classes.txt", "obj.names")
 
 
@@ -36,6 +36,8 @@ def names_near(folder: Path, given: Sequence[Entry]) -> list[Entry]:
     for place in folder.resolve(), *folder.resolve().parents[:2]:
         files = [*place.glob("*.yaml"), *place.glob("*.yml")]
         files = [file for file in files if re.search(rb"^names *:", file.read_bytes(), re.M)]
+        if poses := [file for file in files if b"kpt_shape" in file.read_bytes()]:
+            raise UserError(f"{poses[0]} describes poses, which have no outlines. Export polygons.")
         files = files or [place / name for name in _NAME_LISTS if (place / name).is_file()]
         tables = {tuple(read_class_table(file)) for file in files}
         if len(tables) > 1 and not given:
@@ -50,7 +52,7 @@ def _draw(
 ) -> np.ndarray:
     """As Ultralytics does: coordinates are rounded down, and smaller shapes lie on top."""
     canvas = blank(size, rest)
-    for label, shares in sorted(polygons, key=lambda both: -cv2.contourArea(both[1])):
+    for label, shares in sorted(polygons, key=lambda x: (x[0] != IGNORE, -cv2.contourArea(x[1]))):
         cv2.fillPoly(
             canvas, [(shares * np.array(size[::-1], np.float32)).astype(np.int32)], numbers[label]
         )
@@ -71,15 +73,20 @@ def read(file: Path, content: str, found: Annotations) -> None:
     polygons = []
     for line in filter(str.strip, content.splitlines()):
         number, *values = np.array(line.split(), np.float32)
-        if len(values) < 6:
-            found.left_out["box without an outline"] += 1
-            continue
         shares = np.reshape(values[: len(values) // 2 * 2], (-1, 2))  # a confidence may come last
         if not (abs(shares - 0.5) < 1).all():
             raise ValueError(
                 f"its coordinates reach {abs(shares).max():g}, but must be from 0 to 1"
             )
-        polygons.append((found.use(_name_of(int(number), found.declared), file), shares))
+        label = _name_of(int(number), found.declared)
+        if len(shares) < 3:
+            found.left_out[BOX] += 1
+            centre, sides = shares
+            label, shares = (
+                IGNORE,
+                box_corners([*(centre - sides / 2), *(centre + sides / 2)], 0, centre),
+            )
+        polygons.append((found.use(label, file), shares))
     found.images.append(
         Annotation(file=file, image_names=[str(file)], draw=partial(_draw, polygons))
     )
@@ -108,6 +115,7 @@ def entry(prediction: Prediction, file: Path) -> str:
 
 
 def common_files(scheme: Scheme, entries: list) -> dict[str, str]:
-    """The names."""
+    """The names. The images are to be copied to `images/`, beside `labels/`."""
     names = [name for name, _ in drawn_classes(scheme).values()]
-    return {"data.yaml": yaml.safe_dump(dict(nc=len(names), names=names), allow_unicode=True)}
+    content = dict(train="images", val="images", nc=len(names), names=names)
+    return {"data.yaml": yaml.safe_dump(content, allow_unicode=True)}
