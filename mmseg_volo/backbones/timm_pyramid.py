@@ -31,7 +31,7 @@ class TimmPyramid(BaseModule):
 
     Args:
         arch: timm's name, without the tag of its weights.
-        out_indices: which of its maps. Layers past the last are left out.
+        out_indices: which of its maps. Layers past the last are not trained.
         init_cfg: a `checkpoint`, which is a file, a URL, or "timm:" and a name with its tag.
         options: for timm's `create_model`, such as `drop_path_rate`.
     """
@@ -55,9 +55,21 @@ class TimmPyramid(BaseModule):
         self.arch, self.in_channels = arch, in_channels
         self.options = dict(options, out_indices=tuple(out_indices), in_chans=in_channels)
         self.network = self._create(arch)
+        if torch.is_grad_enabled():
+            self._freeze_unused()
         self.stem_name = next(name for name, p in self.named_parameters() if p.ndim == 4)
         if with_cp:
             self.network.set_grad_checkpointing()
+
+    def _freeze_unused(self) -> None:
+        """Some families keep layers past the last map. Ranks must not wait for their gradients."""
+        weights = list(self.parameters())
+        was_training = self.training
+        maps = self.eval()(weights[0].new_zeros(1, self.in_channels, 64, 64))
+        self.train(was_training)
+        gradients = torch.autograd.grad([x.sum() for x in maps], weights, allow_unused=True)
+        for weight, gradient in zip(weights, gradients):
+            weight.requires_grad_(gradient is not None)
 
     def _create(self, name: str, **weights: Any) -> Any:
         return import_timm(name).create_model(name, features_only=True, **self.options, **weights)

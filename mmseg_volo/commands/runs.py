@@ -77,7 +77,9 @@ def _read_for_training(args: Namespace, options: dict[str, Any]) -> tuple[Draft,
     return draft, folder
 
 
-def _request(draft: Draft, args: Namespace, folder: Path) -> Request | None:
+def _request(
+    draft: Draft, args: Namespace, options: dict[str, Any], folder: Path
+) -> Request | None:
     """What the planner is to know, if the config has a recipe."""
     flags = dict(minutes=args.minutes, backbone=args.backbone)
     parts = {name: value for name, value in flags.items() if value is not None}
@@ -90,19 +92,27 @@ def _request(draft: Draft, args: Namespace, folder: Path) -> Request | None:
         return None
     parts |= {} if args.iters is None else dict(iters=args.iters)
     parts |= dict(pretrained=False) if args.from_scratch else {}
+    parts |= dict(half=True) if args.amp else {}
+    start = Path(options.get("load_from") or draft.get("load_from") or folder)
+    fine_tuned = (
+        stored_recipe(start.parent if start.is_file() else start) if start != folder else None
+    )
     resumed = stored_recipe(folder) if args.resume else None
-    return Request(machine=Machine.detected(args.launcher), parts=parts, resumed=resumed)
+    return Request(
+        machine=Machine.detected(args.launcher), parts=parts, resumed=resumed, fine_tuned=fine_tuned
+    )
 
 
 def train(args: Namespace) -> None:
     """Run the config with the flags applied, after saying which settings were adjusted."""
     options = parse_options(args.cfg_options)
     draft, folder = _read_for_training(args, options)
+    request = _request(draft, args, options, folder)
     cfg = load_config(
         draft,
-        planned_for=_request(draft, args, folder),
+        planned_for=request,
         data_root=args.data_root,
-        iters=args.iters,
+        iters=None if request else args.iters,
         from_scratch=args.from_scratch,
         amp=args.amp,
         compile=args.compile,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmseg_volo.engine.progress import warn
-from mmseg_volo.weights import adapt_stem
+from mmseg_volo.weights.fitting import adapt_any_stem
 
 
 def adapt_for_fine_tuning(model: Any, checkpoint: dict, classes: Sequence[str]) -> None:
@@ -33,6 +33,6 @@ def adapt_for_fine_tuning(model: Any, checkpoint: dict, classes: Sequence[str]) 
             )
         warn(f"{name} starts afresh for {len(classes) - len(shared)} of {len(classes)} classes.")
     if stem := getattr(model.backbone, "stem_name", None):
-        adapt_stem(tensors, f"backbone.{stem}", model.backbone.in_channels)
+        adapt_any_stem(tensors, f"backbone.{stem}", model.backbone.in_channels)
     if stem := getattr(model.decode_head, "stem_name", None):
-        adapt_stem(tensors, f"decode_head.{stem}", model.decode_head.bands)
+        adapt_any_stem(tensors, f"decode_head.{stem}", model.decode_head.bands)

@@ -64,6 +64,7 @@ class TimedTrainLoop(GuardedTrainLoop):
         self.progress = clock["progress"] * min(clock["seconds"] / self.seconds, 1)
         self._validated_after = clock["validated_after"]
         self._validation_seconds = clock["validation_seconds"]
+        self._step_ended = self._spent()  # a validation that the stop cut off comes next
 
     def _get_ready(self) -> None:
         if not all(isinstance(s, WarmupPolyLR) for s in self.runner.param_schedulers or []):
@@ -71,7 +72,8 @@ class TimedTrainLoop(GuardedTrainLoop):
         super()._get_ready()
         if self.resumed:
             self._resume_clock()
-        self._max_iters = self._iter + (0 if self.progress == 1 else _FEWEST_STEPS)
+        # Until their pace is known, steps hardly move the schedule.
+        self._max_iters = self._iter + (0 if self.progress == 1 else max(self.schedule_steps, 1000))
         self._next_look = self._iter + 2  # the first steps are slow, and tell nothing
 
     def validation_due(self, done: int) -> bool:
@@ -98,8 +100,9 @@ class TimedTrainLoop(GuardedTrainLoop):
 
     def _leave_out_validation(self) -> None:
         """Note how long the validation before this step took. It is no part of the steps' pace."""
-        self._validation_seconds = self._spent() - self._step_ended
-        self._last_look = self._last_look[0], self._last_look[1] + self._validation_seconds
+        seconds = self._spent() - self._step_ended
+        self._validation_seconds = max(self._validation_seconds, seconds)
+        self._last_look = self._last_look[0], self._last_look[1] + seconds
 
     def _take(self, batch: dict) -> None:
         if self._step_ended and self.validation_due(self._iter):

@@ -48,7 +48,7 @@ def _head_on(maps: dict[int, tuple[int, int]]) -> dict[str, list[int]]:
 def _timm_pyramid(name: str) -> Any:
     """The network without any memory, if it has a pyramid for images of any size."""
     timm = import_timm(f"--backbone {name}")
-    if not timm.is_model(name):
+    if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
         close = get_close_matches(name, [*OURS, *timm.list_models(include_tags=True)], 1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise UserError(f"--backbone {name} is neither timm's nor one of {', '.join(OURS)}.{hint}")

@@ -79,7 +79,7 @@ def load_config(
             fitting.move_data(draft, data_root)
         if planned_for and "recipe" in draft.cfg:
             _make_roots_absolute(draft)
-            iters = planning.fill_in(draft, planned_for, options, new_data=_roots(draft) != roots)
+            planning.fill_in(draft, planned_for, options, new_data=_roots(draft) != roots)
             options = {key: x for key, x in options.items() if not key.startswith("recipe.")}
         if from_scratch:
             _start_from_scratch(draft, scratch_settings)

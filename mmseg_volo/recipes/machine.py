@@ -1,6 +1,7 @@
 """What the planner needs to know of the computer."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from mmseg_volo_lite.parallel import cores
 # How each launcher tells the number of all ranks, and of those on this node.
 _RANK_VARIABLES = dict(
     pytorch=("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    slurm=("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"),
+    slurm=("SLURM_NTASKS", "SLURM_STEP_TASKS_PER_NODE"),
     mpi=("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 )
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -44,11 +45,13 @@ class Machine:
     @classmethod
     def detected(cls, launcher: str = "none") -> Self:
         """This one."""
-        counts = [int(os.environ.get(name, 1)) for name in _RANK_VARIABLES.get(launcher, ())]
+        texts = [os.environ.get(name, "1") for name in _RANK_VARIABLES.get(launcher, ())]
+        counts = [int(re.split(r"\D", text)[0]) for text in texts]  # Slurm writes 8(x2)
         ranks, on_this_node = counts or (1, 1)
         has_gpu = pick_device().type == "cuda"
         return cls(
-            cores=max(cores() // on_this_node, 1),
+            # A launcher may have given each rank its own cores already.
+            cores=max(min(cores(), (os.cpu_count() or 1) // on_this_node), 1),
             memory=_memory() / on_this_node / 1e9,
             bfloat16=cpu_has_bfloat16(),
             gpu_memory=round(torch.cuda.get_device_properties().total_memory / 2**30)

@@ -73,8 +73,10 @@ def _plan_view(plan: Plan, data: DataFacts, machine: Machine) -> None:
     if long * scale < 64:
         scale, reason = math.ceil(64 / long), f"the images are only {long} pixels long"
     scale = plan.choose("scale", float(f"{scale:.2g}"), reason)
-    sizes = "larger images show larger objects" if data.same_view else "objects keep their size"
-    plan.choose("same_view", data.same_view, f"as far as the labels tell, {sizes}")
+    sizes = "no sign that" if data.same_view else "signs that"
+    plan.choose(
+        "same_view", data.same_view, f"the labels give {sizes} a larger image is a wider view"
+    )
 
     needed = np.clip(needs[widest] * scale, smallest_crop, largest_crop)
     reason = f"{widest} takes {needs[widest] * scale:.0f} pixels to recognise at this scale"
@@ -112,14 +114,16 @@ def _sensible_minutes(data: DataFacts, machine: Machine, scale: float, speed: fl
     return float(np.clip(300 * pixels * cost / 1e6 / speed / 60, *limits))
 
 
-def _plan_model(plan: Plan, data: DataFacts, machine: Machine, work: float) -> None:
-    """`work` is the run's microseconds of one core."""
+def _plan_model(
+    plan: Plan, data: DataFacts, machine: Machine, minutes: float, speed: float
+) -> None:
+    work = 60e6 * minutes * speed  # microseconds of one core
     pretrained = plan.choose("pretrained", True, "ImageNet's weights make up for few images")
     if not pretrained:
         # A model that costs twice as much for each pixel also needs twice as many pixels.
         affordable = [name for name in _FROM_SCRATCH if _COSTS[name] ** 2 * 7e8 <= work]
         backbone = max(affordable, key=_COSTS.__getitem__, default=_FROM_SCRATCH[0])
-        reason = "the largest that can learn from random weights in this time"
+        reason = f"the largest that learns from random weights in {minutes:.3g} minutes"
     elif machine.gpu_memory >= 32 and data.images >= 1000:
         backbone = "transnext_base" if data.images >= 10_000 else "transnext_small"
         reason = f"for {data.images} images on a card of {machine.gpu_memory:.0f} GB"
@@ -145,9 +149,9 @@ def _plan_optimiser(plan: Plan, machine: Machine) -> None:
     else:
         plan.choose("optimizer", "MuonAdamW", "it gets further than AdamW in few steps")
     if not pretrained:
-        rate = 0.008 * (_COSTS["convnet_nano"] / _COSTS.get(backbone, _COST_OF_OTHERS)) ** 0.5
+        rate = 0.005 * (_COSTS["convnet_nano"] / _COSTS.get(backbone, _COST_OF_OTHERS)) ** 0.5
         rate = plan.choose("lr", float(f"{rate:.2g}"), "for a model of this size")
-        plan.choose("backbone_lr", rate, "the backbone starts from random weights too")
+        plan.choose("backbone_lr", rate, "the backbone has no ImageNet weights to keep")
         return
     is_muon = plan.recipe["optimizer"] == "MuonAdamW"
     rate = plan.choose("lr", 0.005 if is_muon else 0.001, "the head starts from random weights")
@@ -179,6 +183,12 @@ def _plan_steps(
     plan.choose("validation_images", affordable, "at most, to keep validation short")
 
 
+def machine_parts(machine: Machine) -> dict[str, int]:
+    """The parts that follow from the machine alone, and do not bear on the result."""
+    workers = min(machine.cores - 1, 8) if machine.gpu_memory else machine.cores // 8
+    return dict(workers=workers, cache_mb=_multiple(250 * machine.memory, 100))
+
+
 def make_plan(
     data: DataFacts, images: ImageFormat, machine: Machine, given: Mapping[str, Any]
 ) -> Plan:
@@ -191,10 +201,10 @@ def make_plan(
     speed = _speed(machine, plan.choose("half", can_halve, reason) and can_halve)
     minutes = plan.choose("minutes", None, "the length is a number of steps")
     minutes = minutes or _sensible_minutes(data, machine, plan.recipe["scale"], speed)
-    _plan_model(plan, data, machine, 60e6 * minutes * speed)
+    _plan_model(plan, data, machine, minutes, speed)
     _plan_optimiser(plan, machine)
     _plan_steps(plan, data, machine, minutes, speed)
-    workers = min(machine.cores - 1, 8) if machine.gpu_memory else machine.cores // 8
-    plan.choose("workers", workers, "by the number of cores")
-    plan.choose("cache_mb", _multiple(250 * machine.memory, 100), "a quarter of the memory")
+    shares = machine_parts(machine)
+    plan.choose("workers", shares["workers"], "by the number of cores")
+    plan.choose("cache_mb", shares["cache_mb"], "a quarter of the memory")
     return plan

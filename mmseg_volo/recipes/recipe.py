@@ -41,7 +41,7 @@ PARTS: dict[str, tuple[Callable[[Any], bool], str]] = dict(
     backbone=_NAME,
     coarsest=(lambda x: x in (8, 16, 32), "8, 16 or 32"),
     channels=_COUNT,
-    optimizer=_NAME,
+    optimizer=(lambda x: x in ("AdamW", "MuonAdamW"), "AdamW or MuonAdamW"),
     lr=_RATE,
     backbone_lr=(_number(0, 10), "a learning rate"),
     batch=_COUNT,
@@ -104,6 +104,12 @@ def _backbone(recipe: Mapping[str, Any], is_photo: bool) -> dict[str, Any]:
     }
 
 
+def loader_settings(recipe: Mapping[str, Any]) -> dict[str, dict]:
+    """Those of `settings_of` that belong to the machine."""
+    workers = {f"{split}_dataloader.num_workers": recipe["workers"] for split in ("train", "val")}
+    return dict(workers=workers, cache_mb={"SegFolders.cache_mb": recipe["cache_mb"]})
+
+
 def settings_of(recipe: Mapping[str, Any], data: DataFacts, is_photo: bool) -> dict[str, dict]:
     """For each part but the number of steps, the values that it gives to dotted keys.
 
@@ -132,8 +138,5 @@ def settings_of(recipe: Mapping[str, Any], data: DataFacts, is_photo: bool) -> d
         backbone_lr={"optim_wrapper.paramwise_cfg.backbone_lr_mult": backbone_share},
         batch={"train_cfg.batch_size": recipe["batch"]},
         validation_images={"val_cfg.most_images": recipe["validation_images"]},
-        workers={
-            f"{split}_dataloader.num_workers": recipe["workers"] for split in ("train", "val")
-        },
-        cache_mb={"SegFolders.cache_mb": recipe["cache_mb"]},
+        **loader_settings(recipe),
     )

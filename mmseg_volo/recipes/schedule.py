@@ -1,5 +1,7 @@
 """A run's length and batch."""
 
+from collections.abc import Callable
+
 from mmseg_volo.recipes.draft import ABSENT, Draft, entries
 from mmseg_volo_lite.errors import UserError
 
@@ -7,8 +9,8 @@ ITERS = "--iters"
 _SCHEDULER_STEPS = ("begin", "end", "warmup", "T_max", "step_size", "total_steps")
 
 
-def rescale(draft: Draft, iters: int) -> None:
-    """Make the run `iters` steps long, with all that counts steps in proportion."""
+def rescale(draft: Draft, iters: int, is_fixed: Callable[[str], bool] = lambda key: False) -> None:
+    """Make the run `iters` steps long, with all unfixed counts of steps in proportion."""
     schedulers = entries(draft.cfg, "param_scheduler")
     by_epoch = any(draft.get(f"{key}.convert_to_iter_based") for key in schedulers)
     if iters < 1:
@@ -25,7 +27,7 @@ def rescale(draft: Draft, iters: int) -> None:
     factor = iters / (lengths[0] if lengths else draft.cfg.train_cfg.max_iters)
 
     def scale(key: str, least: int = 1) -> None:
-        if (steps := draft.get(key) or 0) > 0 and key not in edited:
+        if (steps := draft.get(key) or 0) > 0 and key not in edited and not is_fixed(key):
             draft.set(key, max(round(steps * factor), min(least, steps)), ITERS)
 
     draft.set("train_cfg.max_iters", iters, ITERS)

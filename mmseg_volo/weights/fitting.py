@@ -43,6 +43,16 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -
     model.load_state_dict(tensors, strict=False)
 
 
+def adapt_any_stem(tensors: dict[str, Tensor], name: str, bands: int) -> None:
+    """Like `adapt_stem`, from any number of bands. Those of unknown meaning count as grey."""
+    if name in tensors and (old := tensors[name].shape[1]) not in (3, bands):
+        tensors[name] = tensors[name].sum(1, keepdim=True).repeat(1, bands, 1, 1) / bands
+        print_log(
+            f"{name} is adapted from {old} input channels to {bands}.", "current", logging.WARNING
+        )
+    adapt_stem(tensors, name, bands)
+
+
 def adapt_stem(tensors: dict[str, Tensor], name: str, bands: int) -> None:
     """Fit an RGB stem to `bands` inputs, keeping its response to a grey image.
 

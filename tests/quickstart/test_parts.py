@@ -142,3 +142,11 @@ def test_errors_are_told_apart():
     scheme = Scheme.from_meta(dict(classes=["background", "weed"]))
     *fine, extra, missed = errors_shown(np.zeros((1, 5, 3), np.uint8), labels, mask, scheme)[0]
     assert not np.any(fine) and extra.argmax() == 0 and missed.argmax() == 2
+
+
+def test_every_trained_weight_of_a_timm_backbone_gets_a_gradient():
+    network = MODELS.build(
+        dict(type="TimmPyramid", arch="mobilenetv3_small_050", out_indices=[0, 1, 2])
+    )
+    sum(x.sum() for x in network(torch.randn(2, 3, 64, 64))).backward()
+    assert all((weight.grad is not None) == weight.requires_grad for weight in network.parameters())

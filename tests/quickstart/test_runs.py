@@ -90,6 +90,10 @@ def test_minutes_are_kept_with_a_whole_schedule(stop_at, shapes, tmp_path, monke
     assert 145 < CLOCK.now <= 150
     peak = int(np.argmax(CLOCK.rates))
     assert (np.diff(CLOCK.rates[peak:]) < 0).all() and CLOCK.rates[-1] < 0.03 * CLOCK.rates[peak]
+    assert (
+        1 < peak < 0.15 * len(CLOCK.rates)
+        and np.diff(CLOCK.rates).min() > -0.05 * CLOCK.rates[peak]
+    )
     scores = json.loads((tmp_path / "run/history.json").read_text())["mIoU"]
     assert len(scores) == 2 and scores[-1][0] == len(CLOCK.rates)
     assert run("train", tmp_path / "own.py", *words) == 0  # no time is left
@@ -119,6 +123,12 @@ def test_the_users_own_settings_beat_the_plan(shapes, tmp_path):
         tmp_path, shapes, "model = dict(decode_head=dict(type='FusedUPerHead'))", pretrained=False
     )
     assert "strides" not in head.model.decode_head and head.model.backbone.type == "TransNeXt"
+    text += (
+        "\nmodel = dict(backbone=dict(with_cp=True))\ndefault_hooks = dict(logger=dict(interval=7))"
+    )
+    small = plan(tmp_path, shapes, text, pretrained=False)
+    assert small.model.backbone == dict(usual.model.backbone, with_cp=True)
+    assert small.default_hooks.logger.interval == 7 != usual.default_hooks.logger.interval
     with pytest.raises(UserError, match=r"recipe\.batch cannot take effect"):
         plan(tmp_path, shapes, text, batch=8)
 
@@ -172,7 +182,8 @@ def test_a_timm_backbone_starts_from_its_weights(shapes, tmp_path):
         (("--backbone", "resnet81"), "Did you mean"),
         (("--backbone", "vit_tiny_patch16_224"), "pyramid"),
         (("recipe.coarsest=32",), "no effect"),
-        (("recipe.pretrained=True", "--backbone", "convnet_pico"), "--from-scratch"),
+        (("recipe.pretrained=True",), "contradicts"),
+        (("--backbone", "resnet18.nope"), "Did you mean"),
     ],
 )
 def test_what_cannot_be_planned_is_refused(words, message, shapes, tmp_path, capsys):
@@ -181,3 +192,9 @@ def test_what_cannot_be_planned_is_refused(words, message, shapes, tmp_path, cap
 
 def test_other_configs_take_no_minutes(capsys):
     assert "--iters" in refusal(capsys, "train", "demo", "--minutes", 1)
+
+
+def test_fine_tuning_takes_the_earlier_runs_model(shapes, tmp_path):
+    assert run(*command(shapes, tmp_path / "a", "--iters", 1, "--backbone", "convnet_pico")) == 0
+    assert run(*command(shapes, tmp_path / "b", f"load_from={tmp_path / 'a'}", "--iters", 1)) == 0
+    assert Config.fromfile(tmp_path / "b/config.py").recipe.backbone == "convnet_pico"
