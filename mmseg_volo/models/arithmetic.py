@@ -46,7 +46,8 @@ class TorchArithmetic(Arithmetic):
 
     def widened_best_class(self, scores: Tensor, columns: Axis) -> Tensor:
         if scores.is_cpu and scores.shape[2] <= FEW_CLASSES and not uses_triton(scores):
-            return torch.from_numpy(Arithmetic().widened_best_class(self.to_numpy(scores), columns))
+            best = Arithmetic().widened_best_class(self.to_numpy(scores), columns)
+            return torch.from_numpy(best).long()
         return upsampled_argmax(scores, _column_map(columns, scores.shape[1]))
 
     def contenders(self, scores: Tensor) -> Tensor | None:

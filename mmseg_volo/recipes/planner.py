@@ -150,7 +150,8 @@ def _plan_optimiser(plan: Plan, machine: Machine) -> None:
         plan.choose("optimizer", "MuonAdamW", "it gets further than AdamW in few steps")
     if not pretrained:
         rate = 0.005 * (_COSTS["convnet_nano"] / _COSTS.get(backbone, _COST_OF_OTHERS)) ** 0.5
-        rate = plan.choose("lr", float(f"{rate:.2g}"), "for a model of this size")
+        rate *= np.clip((3000 / plan.recipe["iters"]) ** 0.5, 1, 3)  # a short run has to hurry
+        rate = plan.choose("lr", float(f"{rate:.2g}"), "for this model and this many steps")
         plan.choose("backbone_lr", rate, "the backbone has no ImageNet weights to keep")
         return
     is_muon = plan.recipe["optimizer"] == "MuonAdamW"
@@ -202,8 +203,8 @@ def make_plan(
     minutes = plan.choose("minutes", None, "the length is a number of steps")
     minutes = minutes or _sensible_minutes(data, machine, plan.recipe["scale"], speed)
     _plan_model(plan, data, machine, minutes, speed)
-    _plan_optimiser(plan, machine)
     _plan_steps(plan, data, machine, minutes, speed)
+    _plan_optimiser(plan, machine)
     shares = machine_parts(machine)
     plan.choose("workers", shares["workers"], "by the number of cores")
     plan.choose("cache_mb", shares["cache_mb"], "a quarter of the memory")

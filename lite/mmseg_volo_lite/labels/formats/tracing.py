@@ -12,10 +12,10 @@ from mmseg_volo_lite.labels.formats.drawing import draw_polygon
 from mmseg_volo_lite.labels.masks import Colour
 from mmseg_volo_lite.labels.numbering import is_background
 from mmseg_volo_lite.labels.predicted import read_classes
-from mmseg_volo_lite.labels.scheme import Scheme, count_values
+from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
 
 _TOLERANCES = (4, 2, 1.2, 0.8, 0)  # pixels by which an outline may be simplified
-_LEAST_IOU = 0.99
+_MOST_CHANGE = 0.008  # of a patch's pixels, or of the background's if those are fewer
 
 
 def drawn_classes(scheme: Scheme) -> dict[int, tuple[str, Colour]]:
@@ -30,6 +30,7 @@ class Patch(NamedTuple):
     number: int
     corner: np.ndarray  # (x, y) of `pixels` in the image
     pixels: np.ndarray  # (h, w) bool
+    slack: float  # how many pixels a simpler outline may get wrong
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,15 @@ class Prediction:
         """The mask's size and its patches: the largest first, so that none hides a small one."""
         mask, found = read_classes(self.mask, self.scheme), []
         counts = count_values(mask)
-        for number in filter(counts.item, drawn_classes(self.scheme)):
+        numbers = list(filter(counts.item, drawn_classes(self.scheme)))
+        drawn = max(counts[numbers].sum(), 1)
+        # What an outline cuts off becomes background, of which there may be little.
+        change = _MOST_CHANGE * min((counts[:IGNORED].sum() - drawn) / drawn or 1, 1)
+        for number in numbers:
             _, owners, boxes, _ = cv2.connectedComponentsWithStats((mask == number).view(np.uint8))
             for owner, (x, y, width, height, area) in enumerate(boxes[1:].tolist(), 1):
                 pixels = owners[y : y + height, x : x + width] == owner
-                found.append((area, Patch(number, np.array([x, y]), pixels)))
+                found.append((area, Patch(number, np.array([x, y]), pixels, change * area)))
         return mask.shape, (patch for _, patch in sorted(found, key=lambda both: -both[0]))
 
 
@@ -75,13 +80,9 @@ def simplest(
     Args:
         drawn: the pixels that a tool would fill for a polygon, in an array like the patch's.
     """
-    area = np.count_nonzero(patch.pixels)
-    for tolerance in _TOLERANCES if area * (1 - _LEAST_IOU) >= 1 else [0]:
+    for tolerance in _TOLERANCES if patch.slack >= 1 else [0]:
         points = cv2.approxPolyDP(ring, tolerance, closed=True)[:, 0] if tolerance else ring
-        if (
-            len(points) > 2
-            and np.count_nonzero(drawn(points) != patch.pixels) <= (1 - _LEAST_IOU) * area
-        ):
+        if len(points) > 2 and np.count_nonzero(drawn(points) != patch.pixels) <= patch.slack:
             return points + patch.corner
     return None
 
