@@ -97,16 +97,12 @@ def _implied_parts(users: Ownership) -> dict[str, Any]:
 def _own_keys(draft: Draft, by_part: dict, users: Ownership) -> set[str]:
     """Those that the plan leaves alone. The user's options for a backbone join the planned one."""
     own = {key for keys in by_part.values() for key in keys if users.is_in_config(key)}
-    if (backbone := by_part["backbone"].get("model.backbone")) and not users.is_in_config(
-        "model.backbone.arch"
-    ):
-        keys = (
-            name
-            for name in draft.cfg.model.backbone
-            if users.is_in_config(f"model.backbone.{name}")
-        )
-        backbone |= {name: draft.cfg.model.backbone[name] for name in keys}  # such as with_cp
+    planned = by_part["backbone"].get("model.backbone")
+    if planned and not users.is_in_config("model.backbone.arch"):
         own.discard("model.backbone")
+        for name, value in draft.cfg.model.backbone.items():
+            if users.is_in_config(f"model.backbone.{name}"):  # such as with_cp
+                planned[name] = value
     if isinstance(users.value("amp"), str):
         own |= {*by_part["half"]}
     if own & {*by_part["scale"]}:  # training and testing must see the images alike
@@ -133,23 +129,24 @@ def _follow_machine(draft: Draft, earlier: dict, machine: Machine) -> None:
     """A run's config keeps its plan, but not the last machine's workers and memory."""
     parts = machine_parts(machine)
     for part, settings in loader_settings(parts).items():
-        for key, value in settings.items() if part in earlier["why"] else ():
-            for place in places_of(draft, key):
-                if draft.get(place) == earlier["now"][part]:
-                    draft.set(place, value, PLAN)
-        if part in earlier["why"]:
-            draft.cfg.recipe[part] = parts[part]
-            earlier["now"] = {**earlier["now"], part: parts[part]}
+        if part not in earlier["why"]:  # the user chose it
+            continue
+        for place in (place for key in settings for place in places_of(draft, key)):
+            if draft.get(place) == earlier["now"][part]:
+                draft.set(place, parts[part], PLAN)
+        draft.cfg.recipe[part] = parts[part]
+        earlier["now"] = {**earlier["now"], part: parts[part]}
 
 
 def _set_length(draft: Draft, iters: int, users: Ownership, is_asked: bool) -> None:
     """`--iters` rescales all that counts steps. The plan's own length leaves the user's alone."""
     if is_asked:
         rescale(draft, iters)
-    elif not users.value(_IMPLY["iters"]) and not users.is_in_config("param_scheduler"):
+        return
+    has_own_schedule = users.value(_IMPLY["iters"]) or users.is_in_config("param_scheduler")
+    if draft.get(_IMPLY["iters"]) and not has_own_schedule:
         own = {key for key in _INTERVALS if users.is_in_config(key)}
-        if draft.get(_IMPLY["iters"]):
-            rescale(draft, iters, own.__contains__)
+        rescale(draft, iters, is_fixed=lambda key: key in own)
 
 
 def fill_in(draft: Draft, request: Request, options: Mapping[str, Any], new_data: bool) -> None:

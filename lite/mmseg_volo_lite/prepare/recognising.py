@@ -134,8 +134,7 @@ def labeller_for(
         elif shapes or (not pairing and candidates(folders.labels) and not _has_masks(folders)):
             raise UserError(
                 f"{folders.labels} holds no {found.format or 'known'} labels. These are read: "
-                "masks, "
-                "LabelMe, COCO, CVAT, Label Studio, YOLO, GeoJSON, GeoPackages and shapefiles."
+                "masks, LabelMe, COCO, CVAT, Label Studio, YOLO, GeoJSON, GeoPackages, shapefiles."
             )
         else:
             return FromMasks(splits, wishes, notes)

@@ -107,7 +107,8 @@ def entry(prediction: Prediction, file: Path) -> str:
     numbers = {number: place for place, number in enumerate(drawn_classes(prediction.scheme))}
     lines = []
     for patch in patches:
-        shares = (_with_holes_joined(patch) + 0.5) / size[::-1]
+        # A quarter into the pixel, since some readers round down and others to the nearest.
+        shares = (_with_holes_joined(patch) + 0.25) / size[::-1]
         lines.append(
             f"{numbers[patch.number]} {' '.join(f'{x:.6f}' for x in shares.ravel().tolist())}\n"
         )
