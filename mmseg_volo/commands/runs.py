@@ -93,13 +93,12 @@ def _request(
     parts |= {} if args.iters is None else dict(iters=args.iters)
     parts |= dict(pretrained=False) if args.from_scratch else {}
     parts |= dict(half=True) if args.amp else {}
-    start = Path(options.get("load_from") or draft.get("load_from") or folder)
-    fine_tuned = (
-        stored_recipe(start.parent if start.is_file() else start) if start != folder else None
-    )
-    resumed = stored_recipe(folder) if args.resume else None
+    start = options.get("load_from") or draft.get("load_from")
     return Request(
-        machine=Machine.detected(args.launcher), parts=parts, resumed=resumed, fine_tuned=fine_tuned
+        machine=Machine.detected(args.launcher),
+        parts=parts,
+        resumed=stored_recipe(folder) if args.resume else None,
+        fine_tuned=stored_recipe(Path(start)) if start else None,
     )
 
 

@@ -87,7 +87,8 @@ def cross_entropy_and_dice(
         labels: (B, H, W), int64, negative where ignored.
         class_weights: (classes,), for both terms.
     """
-    weights = class_weights.to(logits.device, torch.promote_types(logits.dtype, torch.float32))
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    weights = class_weights.to(logits.device, dtype, non_blocking=True)
     with torch.autocast(logits.device.type, enabled=False):
         if logits.is_cpu and not inspected():
             return _OnCpu.apply(logits, labels, weights, dice_weight)

@@ -13,7 +13,7 @@ from mmseg_volo.recipes.machine import Machine
 from mmseg_volo_lite.images.reading import ImageFormat
 from mmseg_volo_lite.prepare.measuring import ClassShape, DataFacts
 
-# Microseconds that one core with bfloat16 takes to train on one pixel.
+# Estimates of the microseconds that one core with bfloat16 takes to train on one pixel.
 _COSTS = dict(
     convnet_pico=0.35, convnet_nano=0.5, convnet_micro=1.3, convnet_tiny=5, volo_pico=1,
     transnext_pico=2, transnext_micro=7, transnext_tiny=10, transnext_small=18, transnext_base=26,
@@ -156,7 +156,9 @@ def _plan_optimiser(plan: Plan, machine: Machine) -> None:
         return
     is_muon = plan.recipe["optimizer"] == "MuonAdamW"
     rate = plan.choose("lr", 0.005 if is_muon else 0.001, "the head starts from random weights")
-    share = 0.15 if is_muon and backbone not in _COSTS else 0.02 if is_muon else 0.06
+    share = 0.06
+    if is_muon:  # attention's weights are more easily spoilt than those of timm's convolutions
+        share = 0.02 if backbone in _COSTS else 0.15
     plan.choose("backbone_lr", round(rate * share, 8), "so that the pretrained weights last")
 
 

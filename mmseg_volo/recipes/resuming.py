@@ -1,4 +1,4 @@
-"""What `train quickstart --resume` takes from the run that is in its work dir."""
+"""What `train quickstart` takes from a run that it resumes or fine-tunes."""
 
 import re
 from pathlib import Path
@@ -14,8 +14,9 @@ def _config_text(folder: Path) -> str:
     return (folder / CONFIG).read_text("utf-8") if is_a_run else ""
 
 
-def stored_recipe(folder: Path) -> dict[str, Any] | None:
-    """The run keeps it: another machine might get a plan that the checkpoints do not fit."""
+def stored_recipe(run: Path) -> dict[str, Any] | None:
+    """Of a work dir, or a checkpoint in one. A new plan might have a model that does not fit it."""
+    folder = run.parent if run.is_file() else run
     statement = re.search(r"^recipe = dict\(\n.*?^\)$", _config_text(folder), re.M | re.S)
     return (plain_data(statement[0]) or {}).get("recipe") if statement else None
 

@@ -259,8 +259,8 @@ def _array(path: Path) -> Decoded:
     array = np.load(path, mmap_mode="r").squeeze()
     if array.ndim != 2 or array.dtype.kind not in "biuf":
         raise UserError(
-            f"{path} holds {array.dtype} of shape {array.shape}. Save (height, width) class "
-            "numbers."
+            f"{path} holds {array.dtype} of shape {array.shape}. "
+            "Save (height, width) class numbers."
         )
     check_size(path, *array.shape)
     return Decoded(np.array(array)[..., None], from_array=True)

@@ -115,8 +115,8 @@ class FromShapes:
         if spare := sorted({x.file.parent for x in unmatched} - in_use) if matched else []:
             self._found.notes.append(f"Left out {listing(spare)}, whose images were not given.")
         faults = [
-            f"{x.file} annotates {x.image_names[0]}, but {folders.images} has no image of that "
-            "name."
+            f"{x.file} annotates {x.image_names[0]}, but {folders.images} "
+            "has no image of that name."
             for x in unmatched
             if x.file.parent not in spare
         ]
@@ -184,8 +184,8 @@ class FromShapes:
 
     def _elsewhere(self, example: Example) -> UserError:
         return UserError(
-            f"The shapes in {example.labels} lie elsewhere than {example.image}. Check the CRS of "
-            "both."
+            f"The shapes in {example.labels} lie elsewhere than {example.image}. "
+            "Check the CRS of both."
         )
 
     def add(self, example: Example, inspected: bool) -> None:

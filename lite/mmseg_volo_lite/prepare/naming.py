@@ -31,16 +31,29 @@ def _rows(found: Annotations, wishes: Wishes, used: dict[str, Path]) -> dict[str
         return {name: listed.get(name, Entry(name, values.get(name))) for name in names}
     rows = {}
     for entry in wishes.table:  # a table can give names to a field's numbers
-        rows[
-            str(entry.value) if str(entry.value) in used and entry.name not in used else entry.name
-        ] = entry
+        is_by_number = str(entry.value) in used and entry.name not in used
+        rows[str(entry.value) if is_by_number else entry.name] = entry
     strays = [label for label in used if label not in rows and not is_background(label)]
     if strays and "unlisted" not in wishes.ignore:
         raise UserError(
             f"{used[strays[0]]} has the label {strays[0]!r}, which the class table lacks. Add it, "
-            f"correct it, or pass --ignore with its name."
+            "correct it, or pass --ignore with its name."
         )
     return rows
+
+
+def _described(classes: list[Entry], notes: list[str]) -> Classes:
+    """With the labels' own colours and values, if each class has a distinct one."""
+    colours = [entry.colour for entry in classes if entry.colour]
+    values = [entry.value for entry in classes if entry.value is not None]
+    has_values = len(set(values)) == len(classes)
+    return Classes(
+        names=[entry.name for entry in classes],
+        palette=colours if len(set(colours)) == len(classes) else default_palette(len(classes)),
+        origins=[*map(str, values), "-"] if has_values else ["-"] * (len(classes) + 1),
+        sources=Sources(tuple(zip(values))) if has_values else None,
+        notes=notes,
+    )
 
 
 def name_classes(found: Annotations, wishes: Wishes) -> tuple[Classes, Numbers, int]:
@@ -77,16 +90,4 @@ def name_classes(found: Annotations, wishes: Wishes) -> tuple[Classes, Numbers, 
     numbers = dict.fromkeys(found.used, IGNORED) | dict.fromkeys(backgrounds, 0)
     numbers |= {label: names.index(row.name) for label, row in rows.items() if row.name in classes}
 
-    colours = [entry.colour for entry in classes.values()]
-    has_colours = len(set(colours) - {None}) == len(colours)
-    values = [entry.value for entry in classes.values()]
-    has_values = len(set(values) - {None}) == len(values)
-    origins = ["-" if value is None or not has_values else str(value) for value in values]
-    described = Classes(
-        names,
-        [colour or (0, 0, 0) for colour in colours] if has_colours else default_palette(len(names)),
-        [*origins, "-"],
-        Sources(tuple(zip(values))) if has_values else None,
-        found.notes,
-    )
-    return described, numbers, IGNORED if is_sparse else 0
+    return _described(list(classes.values()), found.notes), numbers, IGNORED if is_sparse else 0

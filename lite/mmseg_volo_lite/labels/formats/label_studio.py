@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,6 @@ from mmseg_volo_lite.labels.formats.drawing import blank, box_corners, draw_elli
 
 NAME = "Label Studio"
 _OUTLINE_KEYS = ("points", "rle", "imageDataURL", "x", "y", "width", "height", "radiusX")
-_UPLOAD_PREFIX = re.compile(r"(?:^|(?<=/))[0-9a-f]{8}-(?=[^/]*$)")
 
 
 def _is_task(item: Any) -> bool:
@@ -137,7 +135,7 @@ def _image_names(task: dict) -> Iterator[str]:
     for text in task.get("file_upload"), fields.get("image"), *fields.values():
         if isinstance(text, str):
             path = unquote(text.rpartition("?d=")[2].partition("?")[0])  # ?d= is for local files
-            yield from (text, path, _UPLOAD_PREFIX.sub("", path))
+            yield from (text, path)
 
 
 def read(file: Path, content: Any, found: Annotations) -> None:

@@ -35,7 +35,15 @@ NAME, SUFFIX = "LabelMe", ".json"
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # as LabelMe's own converter has them
 _THICKENED = "LabelMe's lines are drawn 10 pixels wide and its points as discs, as it does itself."
 _FEWEST_POINTS = dict(
-    polygon=3, oriented_rectangle=4, rectangle=2, circle=2, line=2, linestrip=2, point=1, mask=2
+    polygon=3,
+    oriented_rectangle=4,
+    rotation=4,
+    rectangle=2,
+    circle=2,
+    line=2,
+    linestrip=2,
+    point=1,
+    mask=2,
 )
 
 

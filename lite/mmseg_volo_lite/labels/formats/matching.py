@@ -10,6 +10,8 @@ from pathlib import Path
 from mmseg_volo_lite.errors import UserError, listing
 from mmseg_volo_lite.labels.formats.base import Annotation
 
+_UPLOAD_PREFIX = re.compile(r"(?:^|(?<=/))[0-9a-f]{8}-(?=[^/]*$)")  # Label Studio's, in any export
+
 
 def _parts(path: object) -> list[str]:
     """From the base name up, with either kind of slash."""
@@ -53,13 +55,14 @@ class ImageIndex:
             if scores.count(max(scores)) == 1:
                 return namesakes[scores.index(max(scores))]
         raise UserError(
-            f"{file} annotates {stored}, which may be any of {listing(self._by_key[key])}. Rename "
-            "them."
+            f"{file} annotates {stored}, which may be any of {listing(self._by_key[key])}. "
+            "Rename them."
         )
 
     def find(self, annotation: Annotation) -> Path | None:
         """None if no image has any of the annotation's names."""
-        for stored in annotation.image_names:
+        originals = [_UPLOAD_PREFIX.sub("", name) for name in annotation.image_names]
+        for stored in dict.fromkeys([*annotation.image_names, *originals]):
             name = _parts(stored)[0]
             for key in (*_keys(name), ("stem", name)):
                 if images := self._by_key.get(key):
