@@ -20,6 +20,7 @@ from triton.compiler import ASTSource
 from mmseg_volo.ops.gpu import aggregated as aggregated_triton
 from mmseg_volo.ops.gpu import argmax as argmax_triton
 from mmseg_volo.ops.gpu import cross_entropy as cross_entropy_triton
+from mmseg_volo.ops.gpu import deformable as deformable_triton
 from mmseg_volo.ops.gpu import outlook as outlook_triton
 from mmseg_volo.ops.resample import bilinear_map
 from mmseg_volo_lite.tables import table_text
@@ -63,6 +64,12 @@ def launches(dtype: torch.dtype) -> list[tuple[Any, dict]]:
     with patch.object(triton.JITFunction, "run", record):
         for out in (
             outlook_triton.outlook(make(1, 4, 4, 6, 32), make(1, 2, 2, 6, 9, 9, **single)),
+            deformable_triton.weighted_samples(
+                make(1, 21, 8, 32),
+                make(1, 21, 8, 3, 4, 2, **single),
+                make(1, 21, 8, 12, **single),
+                [1, 1, 2, 2, 4, 4],
+            ),
             aggregated_triton.aggregate(
                 [*tokens, *(make(*shape, **single) for shape in shapes), *taps]
             )[0],

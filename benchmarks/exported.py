@@ -41,7 +41,7 @@ print(time.perf_counter() - start, megabytes() - before)
 
 class _FullSize(WindowModel):
     def forward(self, image: Tensor) -> Tensor:
-        return F.interpolate(super().forward(image), SIZE, mode="bilinear")
+        return F.interpolate(super().forward(image)[0], SIZE, mode="bilinear")
 
 
 def export_stock(name: str, path: Path) -> None:

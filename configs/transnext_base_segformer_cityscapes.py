@@ -1,12 +1,3 @@
 # Our own recipe: none is published for this pairing.
-_base_ = "transnext_segformer_cityscapes.py"
-model = dict(
-    backbone=dict(
-        arch="base",
-        drop_path_rate=0.7,
-        init_cfg=dict(
-            checkpoint="https://huggingface.co/DaiShiResearch/transnext-base-224-1k/resolve/main/transnext_base_224_1k.pth"
-        ),
-    ),
-    decode_head=dict(in_channels=[96, 192, 384, 768]),
-)
+_base_ = ["transnext_segformer_cityscapes.py", "_base_/sizes/transnext_base.py"]
+model = _base_.pop("size")

@@ -1,13 +1,4 @@
 # Our own recipe: none is published for this pairing.
-_base_ = "transnext_upernet_cityscapes.py"
-model = dict(
-    backbone=dict(
-        arch="base",
-        drop_path_rate=0.7,
-        init_cfg=dict(
-            checkpoint="https://huggingface.co/DaiShiResearch/transnext-base-224-1k/resolve/main/transnext_base_224_1k.pth"
-        ),
-    ),
-    decode_head=dict(in_channels=[96, 192, 384, 768]),
-    auxiliary_head=dict(in_channels=384),
-)
+_base_ = ["transnext_upernet_cityscapes.py", "_base_/sizes/transnext_base.py"]
+model = _base_.pop("size")
+model.auxiliary_head = dict(in_channels=model.decode_head.in_channels[2])

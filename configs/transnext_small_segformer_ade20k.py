@@ -1,12 +1,3 @@
 # Our own recipe: none is published for this pairing.
-_base_ = "transnext_segformer_ade20k.py"
-model = dict(
-    backbone=dict(
-        arch="small",
-        drop_path_rate=0.6,
-        init_cfg=dict(
-            checkpoint="https://huggingface.co/DaiShiResearch/transnext-small-224-1k/resolve/main/transnext_small_224_1k.pth"
-        ),
-    ),
-    decode_head=dict(in_channels=[72, 144, 288, 576]),
-)
+_base_ = ["transnext_segformer_ade20k.py", "_base_/sizes/transnext_small.py"]
+model = _base_.pop("size")

@@ -1,15 +1,4 @@
 # A reconstruction: VOLO's authors released no segmentation code.
-_base_ = "volo_upernet_ade20k.py"
-model = dict(
-    backbone=dict(
-        arch="d2",
-        pretrain_size=384,
-        drop_path_rate=0.2,
-        init_cfg=dict(
-            checkpoint="https://huggingface.co/timm/volo_d2_384.sail_in1k/resolve/main/model.safetensors"
-        ),
-    ),
-    neck=dict(in_channels=[256, 512, 512, 512]),
-    decode_head=dict(in_channels=[256, 512, 512, 512]),
-    auxiliary_head=dict(in_channels=512),
-)
+_base_ = ["volo_upernet_ade20k.py", "_base_/sizes/volo_d2.py"]
+model = _base_.pop("size")
+model.auxiliary_head = dict(in_channels=model.decode_head.in_channels[2])

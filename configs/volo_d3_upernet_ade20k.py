@@ -1,15 +1,4 @@
 # A reconstruction: VOLO's authors released no segmentation code.
-_base_ = "volo_upernet_ade20k.py"
-model = dict(
-    backbone=dict(
-        arch="d3",
-        pretrain_size=448,
-        drop_path_rate=0.5,
-        init_cfg=dict(
-            checkpoint="https://huggingface.co/timm/volo_d3_448.sail_in1k/resolve/main/model.safetensors"
-        ),
-    ),
-    neck=dict(in_channels=[256, 512, 512, 512]),
-    decode_head=dict(in_channels=[256, 512, 512, 512]),
-    auxiliary_head=dict(in_channels=512),
-)
+_base_ = ["volo_upernet_ade20k.py", "_base_/sizes/volo_d3.py"]
+model = _base_.pop("size")
+model.auxiliary_head = dict(in_channels=model.decode_head.in_channels[2])

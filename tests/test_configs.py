@@ -21,10 +21,15 @@ MILLIONS = dict(
     transnext_small_upernet_ade20k=80,
     transnext_base_upernet_ade20k=121,
 )
+PARAMETERS = dict(
+    transnext_mask2former_ade20k=47_508_735,
+    transnext_small_mask2former_ade20k=68_991_339,
+    transnext_base_mask2former_ade20k=108_871_431,
+)
 
 
-def test_there_are_36_experiments():
-    assert len(EXPERIMENTS) == 36
+def test_each_backbone_meets_each_head_on_both_data_sets():
+    assert len(EXPERIMENTS) == 9 * 3 * 2
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
@@ -42,6 +47,8 @@ def test_builds_and_runs(name):
     assert logits.isfinite().all()
     if name in MILLIONS:
         assert round(sum(p.numel() for p in model.parameters()) / 1e6) == MILLIONS[name]
+    if name in PARAMETERS:
+        assert sum(p.numel() for p in model.parameters()) == PARAMETERS[name]
 
 
 def test_transnext_s_learning_rate_and_weight_decay_are_the_author_s():

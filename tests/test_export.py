@@ -82,7 +82,7 @@ def pixels(size, count=2):
 def assert_same_scores(network, window, sizes):
     for size in sizes:
         windows = pixels(size)
-        want = window(windows.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        want = window(windows.permute(0, 3, 1, 2))[0].permute(0, 2, 3, 1)
         got = torch.from_numpy(network.scores(windows.numpy()))
         assert got.shape == want.shape and distance(got, want) < 1e-4, size
 
@@ -203,9 +203,9 @@ def test_one_channel_of_five_bands_with_gaps(tmp_path, monkeypatch):
     marked[0, :, 10:13] = torch.tensor([np.nan, -9999, 3e38])[:, None]
     window = WindowModel(trained.model("cpu")).requires_grad_(False)
     scores = OnnxNetwork("model.onnx").scores(marked.permute(0, 2, 3, 1).numpy())
-    assert distance(torch.from_numpy(scores), window(filled).permute(0, 2, 3, 1)) < 1e-4
+    assert distance(torch.from_numpy(scores), window(filled)[0].permute(0, 2, 3, 1)) < 1e-4
     probabilities = logits_of("model.onnx", marked).sigmoid()
-    want = F.interpolate(window(filled), (64, 64), mode="bilinear").softmax(1)
+    want = F.interpolate(window(filled)[0], (64, 64), mode="bilinear").softmax(1)
     assert distance(probabilities[:, 1], want[:, 1]) < 1e-4
     assert probabilities[:, 0].numpy() == pytest.approx(0.3)
 

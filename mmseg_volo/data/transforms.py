@@ -10,6 +10,7 @@ from mmcv.transforms import BaseTransform, Compose
 from mmengine.registry import TRANSFORMS
 from mmseg.datasets.transforms import PhotoMetricDistortion
 
+from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.images.resizing import (
     by_four_bands,
     fit_factor,
@@ -42,25 +43,35 @@ class RandomScaleCrop(BaseTransform):
     It draws the same random numbers in the same order. With `enlarge=False`, the size that
     `ratio_range` multiplies is the one that `ShrinkToFit` gives. A share `focus_prob` of the crops
     is placed on one of the image's classes, each as likely, so that small objects are seen often.
+
+    With `short_sides` in place of `ratio_range`, the first step is `RandomChoiceResize` over
+    `ResizeShortestEdge`, and `scale` only limits the long side.
     """
 
     def __init__(
         self,
         scale: Sequence[int],
-        ratio_range: Sequence[float],
-        crop_size: Sequence[int],
+        ratio_range: Sequence[float] | None = None,
+        crop_size: Sequence[int] = (512, 512),
         cat_max_ratio: float = 1.0,
         flip_prob: float = 0.0,
         enlarge: bool = True,
         min_side: int = 0,
         focus_prob: float = 0.0,
+        short_sides: Sequence[int] | None = None,
     ) -> None:
-        self.scale, self.ratio_range = scale, ratio_range
+        if bool(ratio_range) == bool(short_sides):
+            raise UserError("RandomScaleCrop takes ratio_range or short_sides. Set one to None.")
+        self.scale, self.ratio_range, self.short_sides = scale, ratio_range or (), short_sides
         self.crop_size = np.broadcast_to(crop_size, 2)
         self.cat_max_ratio, self.flip_prob, self.enlarge = cat_max_ratio, flip_prob, enlarge
         self.min_side, self.focus_prob = min_side, focus_prob
 
     def _draw_size(self, old: Sequence[int]) -> tuple[int, ...]:
+        if self.short_sides:
+            side = self.short_sides[np.random.randint(len(self.short_sides))]
+            bounds = scaled(old, min(side / min(old), max(self.scale) / max(old)))
+            return scaled(old, fit_factor(old, bounds))  # the stock steps round twice
         low, high = self.ratio_range
         ratio = np.random.random_sample() * (high - low) + low
         if self.enlarge:

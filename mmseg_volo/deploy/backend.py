@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.dataset import Compose, pseudo_collate
-from torch import Tensor
 
 from mmseg_volo.data.steps import ReadImage, reads_labels, use_our_steps
 from mmseg_volo.deploy.trained import Trained
@@ -16,11 +15,12 @@ from mmseg_volo.deploy.window import WindowModel
 from mmseg_volo.models.acceleration import autocast
 from mmseg_volo.models.arithmetic import TorchArithmetic
 from mmseg_volo.models.devices import pick_device
-from mmseg_volo.models.segmentor import merged_views, probabilities_of
-from mmseg_volo.ops.conv import to_pixels, to_planes
+from mmseg_volo.models.segmentor import by_window
+from mmseg_volo.models.views import merged_views, probabilities_of
+from mmseg_volo.ops.conv import to_planes
 from mmseg_volo.recipes.describing import steps_of_testing
 from mmseg_volo_lite.errors import UserError, blaming_config
-from mmseg_volo_lite.predict.arithmetic import Arithmetic
+from mmseg_volo_lite.predict.arithmetic import Arithmetic, Array
 from mmseg_volo_lite.predict.stitching import Band
 
 
@@ -62,11 +62,11 @@ class TorchBackend:
             use_our_steps(self._pipeline, self.spec.scheme)
 
     @torch.no_grad()
-    def run(self, windows: list[np.ndarray]) -> Tensor:
-        """From windows of (H, W, bands) to their scores, (N, h, w, classes)."""
+    def run(self, windows: list[np.ndarray]) -> Array:
+        """From windows of (H, W, bands) to their scores, (N, h, w, classes), or their queries."""
         images = to_planes(torch.from_numpy(np.stack(windows)).to(self.device))
         with autocast(self._amp, self.device):
-            return to_pixels(self._window(images))
+            return by_window(self._window(images))
 
     def _batch_of(self, image: Path | np.ndarray) -> Any:
         if isinstance(image, Path):
@@ -96,5 +96,5 @@ class TorchBackend:
         mask = result.pred_sem_seg.data[0].byte().numpy(force=True)
         if not with_probabilities:
             return Band(mask, None)
-        probabilities = result.probabilities if has_views else probabilities_of(result)
-        return Band(mask, probabilities.float().permute(1, 2, 0).numpy(force=True))
+        probabilities = result.probabilities if has_views else probabilities_of(model, result)
+        return Band(mask, probabilities.float().numpy(force=True))

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from mmseg_volo.deploy.trained import Trained
 from mmseg_volo.deploy.window import WindowModel
+from mmseg_volo.heads.mask2former.head import class_scores
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import replacing
 from mmseg_volo_lite.labels.scheme import Scheme
-from mmseg_volo_lite.predict.onnx_file import OnnxFile, fingerprint
+from mmseg_volo_lite.predict.onnx_file import QUERY_OUTPUTS, OnnxFile, fingerprint
 from mmseg_volo_lite.predict.onnx_network import open_session
 
 MAX_PIXELS = 2048 * 1024
@@ -54,12 +55,14 @@ def _noise(scheme: Scheme, count: int, size: Sequence[int]) -> Tensor:
     return (noise * torch.tensor(images.std) + torch.tensor(images.mean)).permute(0, 3, 1, 2)
 
 
-def _full_size(window: WindowModel, image: Tensor, scores: Tensor) -> Tensor:
+def _full_size(window: WindowModel, image: Tensor, outputs: Sequence[Tensor]) -> Tensor:
     """What the output `logits` must be."""
     segmentor, padded_size = window.segmentor, window.network_input(image).shape[2:]
-    logits = F.interpolate(
-        scores, padded_size, mode="bilinear", align_corners=segmentor.align_corners
-    )
+    if window.has_queries:
+        logits = class_scores(outputs[0], outputs[1], padded_size)
+    else:
+        corners = segmentor.align_corners
+        logits = F.interpolate(outputs[0], padded_size, mode="bilinear", align_corners=corners)
     if segmentor.out_channels == 1:
         logits[:, 0] = logit(segmentor.decode_head.threshold)
     return logits[..., : image.shape[2], : image.shape[3]]
@@ -67,10 +70,11 @@ def _full_size(window: WindowModel, image: Tensor, scores: Tensor) -> Tensor:
 
 def _distance(session: Any, window: WindowModel, image: Tensor) -> float:
     """How far the session's outputs are from PyTorch's, relative to their norm, at worst."""
-    scores, distances = window(image), []
+    outputs, distances = window(image), []
+    by_name = dict(zip(QUERY_OUTPUTS if window.has_queries else ["scores"], outputs))
     names = [output.name for output in session.get_outputs()]
     for name, got in zip(names, session.run(names, {"image": image.contiguous().numpy()})):
-        want = scores if name == "scores" else _full_size(window, image, scores)
+        want = by_name[name] if name in by_name else _full_size(window, image, outputs)
         if got.shape != want.shape:
             return np.inf
         distances.append((torch.from_numpy(got) - want).norm() / want.norm())

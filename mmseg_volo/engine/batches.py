@@ -36,9 +36,13 @@ class BatchPlan:
         shares = (range(edges[slot], edges[slot + 1]) for slot in range(rank, slots, self.ranks))
         return [share for share in shares if share]
 
+    def counted_places(self, rank: int) -> list[int]:
+        """The places in the batch of all this rank's passes."""
+        return [place for share in self.shares(rank) for place in share]
+
     def places(self, rank: int) -> list[int]:
         """A rank with nothing to do still joins the others' collectives, at weight zero."""
-        return [place for share in self.shares(rank) for place in share] or [0]
+        return self.counted_places(rank) or [0]
 
     def parts(self, rank: int, size: int) -> list[tuple[slice, float]]:
         """For each pass, its part of the rank's `size` samples and the factor of its loss.

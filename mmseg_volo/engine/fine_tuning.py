@@ -16,21 +16,23 @@ def adapt_for_fine_tuning(model: Any, checkpoint: dict, classes: Sequence[str]) 
     data = meta.get("dataset_meta") if isinstance(meta, dict) else None
     old = list((data or {}).get("classes") or [])
     for name, fresh in model.state_dict().items():
-        if ".conv_seg." not in name or name not in tensors:
+        no_object = int(".cls_embed." in name)  # Mask2Former has one more row, the last
+        if not (no_object or ".conv_seg." in name) or name not in tensors:
             continue
         trained = tensors[name]
         if len(trained) == len(fresh) and old in ([], list(classes)):
             continue
-        rows = len(fresh) // len(classes)  # of each class: the detail head has four
-        is_by_class = (len(trained), len(fresh)) == (rows * len(old), rows * len(classes))
-        shared = [
-            c for c in classes if c in old and is_by_class and trained[0].shape == fresh[0].shape
-        ]
+        rows = (len(fresh) - no_object) // len(classes)  # of each class: the detail head has four
+        is_by_class = len(trained) - len(fresh) == rows * (len(old) - len(classes))
+        fits = is_by_class and trained[0].shape == fresh[0].shape
+        shared = [label for label in classes if label in old and fits]
         tensors[name] = fresh.clone()
         for label in shared:
             tensors[name].split(rows)[classes.index(label)].copy_(
                 trained.split(rows)[old.index(label)]
             )
+        if no_object and shared:
+            tensors[name][-1] = trained[-1]
         warn(f"{name} starts afresh for {len(classes) - len(shared)} of {len(classes)} classes.")
     if stem := getattr(model.backbone, "stem_name", None):
         adapt_any_stem(tensors, f"backbone.{stem}", model.backbone.in_channels)

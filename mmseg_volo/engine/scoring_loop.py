@@ -20,7 +20,7 @@ from mmseg_volo.engine.metric import ExactIoUMetric
 from mmseg_volo.engine.progress import say
 from mmseg_volo.engine.step import device_of, samples_in, unwrapped
 from mmseg_volo.models.acceleration import autocast
-from mmseg_volo.models.segmentor import merged_views
+from mmseg_volo.models.views import merged_views
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.files import distinct_stems
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme

@@ -19,6 +19,7 @@ from mmseg_volo.engine.progress import say, warn
 from mmseg_volo.engine.sampling import build_train_loader, draws_of
 from mmseg_volo.engine.signals import StopSignal
 from mmseg_volo.engine.step import Outcome, TrainStep, samples_in, unwrapped
+from mmseg_volo.heads import FusedMask2FormerHead
 from mmseg_volo_lite.errors import Stopped, UserError, listing
 
 _PATIENCE = 10  # non-finite steps in a row
@@ -163,6 +164,9 @@ class Guarded(BaseLoop):
         seed_everything(self.seed, 2, self._iter, runner.rank, gpus=on_gpu)
         runner.call_hook("before_train_iter", batch_idx=index, data_batch=batch)
         files = [sample.get("img_path", "?") for sample in samples_in(batch)]
+        head = getattr(unwrapped(runner.model), "decode_head", None)
+        if isinstance(head, FusedMask2FormerHead):
+            head.begin_step(samples_in(batch), self.plan.counted_places(runner.rank))
         outcome = self.step(batch, self.plan.parts(runner.rank, len(files)), self._signal)
         self._unread.append((self._iter + 1, files, outcome))
         # A GPU's outcome is read a step late, so that its queue never runs dry.

@@ -34,7 +34,7 @@ def ends_in_batch_norm_relu(module: ConvModule) -> bool:
     return relu and type(module.norm) in BATCH_NORMS
 
 
-def _finish(module: ConvModule, x: Tensor) -> Tensor:
+def finish(module: ConvModule, x: Tensor) -> Tensor:
     """All that `module` does after its convolution's product."""
     if module.conv.bias is not None:
         x = x + module.conv.bias
@@ -48,11 +48,12 @@ def _is_foldable(module: ConvModule) -> bool:
     return ends_in_batch_norm_relu(module) and not module.with_bias and can_fold(module.norm)
 
 
-def _pointwise(module: ConvModule, x: Tensor) -> Tensor:
+def pointwise(module: ConvModule, x: Tensor) -> Tensor:
+    """A 1x1 `module`."""
     weight = module.conv.weight.flatten(1)
     if _is_foldable(module):
         return linear(x, *folded(weight, module.norm)).relu_()
-    return _finish(module, cheap(linear, x, weight))
+    return finish(module, cheap(linear, x, weight))
 
 
 def _apply(module: ConvModule, convolve: Callable[[Tensor, Tensor | None], Tensor]) -> Tensor:
@@ -60,7 +61,7 @@ def _apply(module: ConvModule, convolve: Callable[[Tensor, Tensor | None], Tenso
     # Folding a large weight pays only if the result is kept.
     if _is_foldable(module) and at_rest(module.conv.weight):
         return convolve(*folded(module.conv.weight, module.norm)).relu_()
-    return _finish(module, convolve(module.conv.weight, None))
+    return finish(module, convolve(module.conv.weight, None))
 
 
 def _merge(module: ConvModule, maps: list[Tensor], align_corners: bool) -> Tensor:
@@ -77,20 +78,20 @@ def _uper_features(head: UPerHead, maps: list[Tensor]) -> Tensor:
 
     *finer, coarsest = maps
     pooled = [
-        _pointwise(conv, average_pool(coarsest, (pool.output_size, pool.output_size)))
+        pointwise(conv, average_pool(coarsest, (pool.output_size, pool.output_size)))
         for pool, conv in head.psp_modules
     ]
     above = _merge(head.bottleneck, [coarsest, *pooled], head.psp_modules.align_corners)
     levels = [above]
     for x, lateral, conv in reversed([*zip(finer, head.lateral_convs, head.fpn_convs)]):
-        above = cheap(add_resized, _pointwise(lateral, x), above)
+        above = cheap(add_resized, pointwise(lateral, x), above)
         levels.insert(0, _apply(conv, partial(conv3x3, above)))
     return _merge(head.fpn_bottleneck, levels, head.align_corners)
 
 
 def _segformer_features(head: SegformerHead, maps: list[Tensor]) -> Tensor:
     """Each map meets its slice of `fusion_conv` before it is upsampled."""
-    levels = [_pointwise(conv, x) for conv, x in zip(head.convs, maps)]
+    levels = [pointwise(conv, x) for conv, x in zip(head.convs, maps)]
 
     def fuse(weight: Tensor, bias: Tensor | None) -> Tensor:
         first, *others = weight.flatten(1).chunk(len(levels), 1)

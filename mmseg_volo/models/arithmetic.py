@@ -10,7 +10,8 @@ from mmengine.structures import PixelData
 from torch import Tensor
 
 from mmseg_volo.ops.argmax import best_class, upsampled_argmax
-from mmseg_volo.ops.backend import at_least_float32, uses_triton
+from mmseg_volo.ops.backend import at_least_float32, needs_grad, uses_triton
+from mmseg_volo.ops.linear import product
 from mmseg_volo.ops.resample import AxisMap
 from mmseg_volo_lite.predict.arithmetic import FEW_CLASSES, Arithmetic
 from mmseg_volo_lite.predict.stitching import ScoreField, decided
@@ -40,6 +41,15 @@ class TorchArithmetic(Arithmetic):
 
     def widen(self, scores: Tensor, columns: Axis) -> Tensor:
         return _column_map(columns, scores.shape[1])(scores, 1)
+
+    def in_float32(self, scores: Tensor) -> Tensor:
+        return at_least_float32(scores)
+
+    def weigh_masks(self, logits: Tensor, classes: Tensor) -> Tensor:
+        with torch.autocast(logits.device.type, enabled=False):
+            if needs_grad(logits, classes):
+                return logits.sigmoid() @ classes
+            return product(logits.sigmoid_().flatten(0, 1), classes).unflatten(0, logits.shape[:2])
 
     def best_class(self, scores: Tensor) -> Tensor:
         return best_class(scores)

@@ -1,6 +1,8 @@
 """The segmentor: batched sliding windows, and masks without full-size logits."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,13 @@ from torch import Tensor, nn
 
 from mmseg_volo.backbones.base import MIN_SIDE, Backbone
 from mmseg_volo.heads.detail import DetailHead, MapsOfImage
+from mmseg_volo.heads.mask2former.head import FusedMask2FormerHead
 from mmseg_volo.models.arithmetic import LazyLogits, TorchArithmetic, full_logits, most_likely
 from mmseg_volo.models.replay import run_or_replay
 from mmseg_volo.ops.conv import to_pixels, to_planes
 from mmseg_volo.weights import check_fit
 from mmseg_volo_lite.errors import UserError
+from mmseg_volo_lite.predict.queries import Queries
 from mmseg_volo_lite.predict.stitching import ScoreField, score_strips
 from mmseg_volo_lite.predict.windows import Axis, check_stride
 
@@ -30,6 +34,12 @@ def has_plain_head(model: Any) -> bool:
     """Whether a segmentor's head predicts by resizing its `forward`."""
     head, steps = type(model.decode_head), ("predict", "predict_by_feat")
     return all(getattr(head, name, None) is getattr(BaseDecodeHead, name) for name in steps)
+
+
+def by_window(outputs: Sequence[Tensor]) -> Tensor | list[Queries]:
+    """A batch's (N, classes, h, w) scores, or its queries, as the stitcher takes them."""
+    planes, *of_queries = outputs
+    return [*map(Queries, to_pixels(planes), *of_queries)] if of_queries else to_pixels(planes)
 
 
 @MODELS.register_module()
@@ -67,15 +77,39 @@ class FusedEncoderDecoder(EncoderDecoder):
         is_ours = isinstance(self.backbone, Backbone)
         return (self.backbone.size_divisor, MIN_SIDE) if is_ours else (1, 0)
 
-    def padded_length(self, length: int) -> int:
-        """The nearest side that the backbone takes whole."""
+    @property
+    def has_queries(self) -> bool:
+        """Whether the head predicts from its `queries`, as Mask2Former's does."""
+        return getattr(type(self.decode_head), "predict", None) is FusedMask2FormerHead.predict
+
+    @property
+    def window_multiple(self) -> int | None:
+        """What a head with queries pads each window to, in place of the preprocessor's padding.
+
+        None if the preprocessor's `test_cfg` cannot be applied so.
+        """
+        padding = dict(getattr(self.data_preprocessor, "test_cfg", None) or {})
+        if not padding:
+            return 1
+        divisor = padding.pop("size_divisor", None)
+        is_simple = not any(padding.values()) and self.data_preprocessor.pad_val == 0
+        return divisor if self.has_queries and is_simple else None
+
+    @property
+    def window_padding(self) -> tuple[int, int]:
+        """`padding`, with the `window_multiple`."""
         multiple, least = self.padding
-        missing = -length % multiple  # up to the next multiple
+        return math.lcm(multiple, self.window_multiple or 1), least
+
+    def padded_length(self, length: int, multiple: int = 1) -> int:
+        """The nearest side that the backbone takes whole, and that is also a multiple of this."""
+        own_multiple, least = self.padding
+        missing = -length % math.lcm(own_multiple, multiple)  # up to the next multiple
         return max(length + missing, least)
 
-    def pad(self, x: Tensor, value: int = 0) -> Tensor:
-        """Fill (..., H, W) at the bottom and right, to sides that the backbone takes whole."""
-        below, right = (self.padded_length(side) - side for side in x.shape[-2:])
+    def pad(self, x: Tensor, value: int = 0, multiple: int = 1) -> Tensor:
+        """Fill (..., H, W) at the bottom and right, to sides of `padded_length`."""
+        below, right = (self.padded_length(side, multiple) - side for side in x.shape[-2:])
         return F.pad(x, (0, right, 0, below), value=value) if below or right else x
 
     def _encoder(self) -> list[nn.Module]:
@@ -90,9 +124,16 @@ class FusedEncoderDecoder(EncoderDecoder):
 
     def _scores(self, inputs: Tensor) -> Tensor:
         """The head's logits, at its own stride."""
-        if self.overrides("extract_feat") or isinstance(self.decode_head, DetailHead):
+        takes_more = isinstance(self.decode_head, DetailHead | FusedMask2FormerHead)
+        if self.overrides("extract_feat") or takes_more:
             return self.decode_head(self.extract_feat(inputs))
         return run_or_replay([*self._encoder(), self.decode_head], inputs)
+
+    def window_outputs(self, padded: Tensor) -> Sequence[Tensor]:
+        """The head's logits alone, or else the two results of its `queries`."""
+        if self.has_queries:
+            return self.decode_head.queries(self.extract_feat(padded))
+        return [self._scores(padded)]
 
     def loss(self, inputs: Tensor, data_samples: SampleList) -> dict:
         padded = self.pad(inputs)
@@ -113,11 +154,11 @@ class FusedEncoderDecoder(EncoderDecoder):
 
     @property
     def has_plain_logits(self) -> bool:
-        """Whether the model predicts by resizing its head's `forward`, as nearly all do."""
+        """Whether the stitcher can predict from `window_outputs`, as it can for nearly all."""
         steps = ("encode_decode", "slide_inference", "whole_inference")
-        return has_plain_head(self) and not self.overrides(*steps)
+        return (has_plain_head(self) or self.has_queries) and not self.overrides(*steps)
 
-    def _axis(self, axis: int, length: int, meta: Mapping) -> Axis:
+    def _axis(self, axis: int, length: int, meta: Mapping, multiple: int) -> Axis:
         """The windows along the rows (0) or the columns (1), and what `meta` asks to be undone."""
         left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
         flip_direction = meta.get("flip_direction") if meta.get("flip") else None
@@ -131,7 +172,7 @@ class FusedEncoderDecoder(EncoderDecoder):
             length=length,
             window=window,
             stride=int(stride),
-            padded_window=self.padded_length(window),
+            padded_window=self.padded_length(window, multiple),
             out_length=meta["ori_shape"][axis] if "ori_shape" in meta else length,
             tapered=self.test_cfg.get("tapered", False),
             align_corners=self.align_corners,
@@ -139,16 +180,23 @@ class FusedEncoderDecoder(EncoderDecoder):
             flipped=flip_direction in ("horizontal" if axis else "vertical", "diagonal"),
         )
 
-    def _run_windows(self, windows: list[Tensor]) -> Tensor:
-        """Windows of (H, W, C) to their (N, h, w, classes) logits, at the head's stride."""
-        return to_pixels(self._scores(self.pad(to_planes(torch.stack(windows)))))
+    def _run_windows(self, windows: list[Tensor], multiple: int) -> Tensor | list[Queries]:
+        """From windows of (H, W, C), at the head's stride."""
+        images = self.pad(to_planes(torch.stack(windows)), multiple=multiple)
+        return by_window(self.window_outputs(images))
 
     def score_field(self, image: Tensor, meta: Mapping) -> ScoreField:
         """The logits of a (C, H, W) input, with the padding, flip and resize in `meta` undone."""
-        rows, columns = (self._axis(axis, image.shape[1 + axis], meta) for axis in (0, 1))
+        multiple = 1
+        if self.has_queries and "img_padding_size" in meta and self.window_multiple:
+            _, right, _, bottom = meta["img_padding_size"]
+            image = image[:, : image.shape[1] - bottom, : image.shape[2] - right]
+            meta, multiple = {**meta, "img_padding_size": [0] * 4}, self.window_multiple
+        rows, columns = (self._axis(axis, image.shape[1 + axis], meta, multiple) for axis in (0, 1))
+        run = partial(self._run_windows, multiple=multiple)
         pixels, arithmetic = image.permute(1, 2, 0), TorchArithmetic(image.device)
         strips = score_strips(
-            lambda top, bottom: pixels[top:bottom], self._run_windows, rows, columns, arithmetic
+            lambda top, bottom: pixels[top:bottom], run, rows, columns, arithmetic
         )
         return ScoreField(list(strips), rows, columns, arithmetic)
 
@@ -180,41 +228,3 @@ class FusedEncoderDecoder(EncoderDecoder):
         if not self._caller_checks_keys and not prefix:
             check_fit(self, state_dict, "The checkpoint")
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def probabilities_of(sample: SegDataSample) -> Tensor:
-    """(classes, H, W) from a prediction. A one-channel head gives the second class's alone."""
-    scores = sample.seg_logits.data
-    return scores.softmax(0) if len(scores) > 1 else torch.cat([1 - scores, scores])
-
-
-def _merged(model: Any, views: Iterator[SegDataSample], with_probabilities: bool) -> SegDataSample:
-    """The first view's sample, with the mask of all views' mean probabilities."""
-    first = next(views)
-    if getattr(first.seg_logits, "field", None) and not with_probabilities:
-        fields = [view.seg_logits.field for view in (first, *views)]
-        mask = most_likely(fields, first.pred_sem_seg.data.device)
-    else:  # the model's logits are full size, so they are added one view at a time
-        mean, count = probabilities_of(first), 1
-        for count, view in enumerate(views, 2):
-            mean = mean.lerp(probabilities_of(view), 1 / count)
-            del view.seg_logits, view.pred_sem_seg
-        by_threshold = model.out_channels == 1
-        mask = mean[1:] > model.decode_head.threshold if by_threshold else mean.argmax(0, True)
-        first.probabilities = mean
-    first.pred_sem_seg = PixelData(data=mask.long())
-    return first
-
-
-def merged_views(
-    model: Any, step: Callable[[dict], SampleList], batch: dict, with_probabilities: bool = False
-) -> SampleList:
-    """Run `step` on each view of each image, in a batch that `TestTimeAug` or ours has made."""
-    merged = []
-    for image in range(len(batch["inputs"][0])):
-        views = (
-            {key: [content[view][image]] for key, content in batch.items()}
-            for view in range(len(batch["inputs"]))
-        )
-        merged.append(_merged(model, (step(view)[0] for view in views), with_probabilities))
-    return merged

@@ -1,5 +1,8 @@
 """The attentions as their papers define them, in operators that every PyTorch tool knows."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -52,3 +55,29 @@ def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) ->
     """`softmax(query . key + bias) @ value` on (B, N, heads, D), with a (heads, N, N) bias."""
     logits = query.transpose(1, 2) @ key.permute(0, 2, 3, 1) + bias
     return (logits.softmax(-1).to(value.dtype) @ value.transpose(1, 2)).transpose(1, 2)
+
+
+def deformable_attention(
+    value: Tensor, offsets: Tensor, logits: Tensor, sizes: Sequence[tuple[int, int]]
+) -> Tensor:
+    """The shapes are those of `ops.deformable.deformable_attention`."""
+    batch, _, heads, depth = value.shape
+    exact = torch.promote_types(value.dtype, torch.float32)
+
+    def centres(length: int) -> Tensor:
+        return (torch.arange(length, device=value.device, dtype=exact) + 0.5) / length
+
+    grids = (torch.meshgrid(centres(h), centres(w), indexing="ij") for h, w in sizes)
+    own_y, own_x = (torch.cat([x.flatten() for x in axis])[:, None] for axis in zip(*grids))
+    offsets = offsets.transpose(1, 2).flatten(0, 1).to(exact)
+    weights = logits.softmax(3).transpose(1, 2).flatten(0, 1).unflatten(2, offsets.shape[2:4])
+    planes = value.permute(0, 2, 3, 1).flatten(0, 1).to(exact)
+    total: Any = 0
+    for level, cells in enumerate(planes.split([h * w for h, w in sizes], 2)):
+        (height, width), (x, y) = sizes[level], offsets[:, :, level].unbind(3)
+        places = torch.stack([own_x + x / width, own_y + y / height], 3)
+        samples = F.grid_sample(
+            cells.unflatten(2, sizes[level]), 2 * places - 1, align_corners=False
+        )
+        total = total + (samples * weights[:, None, :, level]).sum(3)
+    return total.view(batch, heads, depth, -1).permute(0, 3, 1, 2).to(value.dtype)

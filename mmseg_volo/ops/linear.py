@@ -45,7 +45,7 @@ def weighed(x: Tensor, weight: Tensor, bias: Tensor | None = None, after: str = 
     """`after(x @ weight.T + bias)` by oneDNN, for `tuned_for_cpu` tensors and without autograd.
 
     Args:
-        after: "none" or "gelu", which is applied before rounding. Its ReLU would hide NaNs.
+        after: "none", "gelu" or "relu", which is applied before rounding. This ReLU hides NaNs.
     """
     if torch.compiler.is_compiling():
         return _opaque_weighed(x, weight, bias, after)
@@ -142,11 +142,31 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return cheap(F.gelu, linear(x, weight, bias))
 
 
+def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`ReLU(linear(x))`. It may hide a NaN, so `x` must also reach the output another way."""
+    x = as_operand(x)
+    if tuned_for_cpu(x) and not needs_grad(x, weight, bias):
+        return weighed(x, _ready(weight, x), bias, "relu")
+    return linear(x, weight, bias).relu()
+
+
+def linear_plus(x: Tensor, weight: Tensor, bias: Tensor | None, term: Tensor) -> Tensor:
+    """`linear(x) + term`, with `term` of the result's shape."""
+    x = as_operand(x)
+    if eager_on_cpu(x) and x.dtype == term.dtype and not needs_grad(x, weight, bias, term):
+        return _combined(x, weight, bias, term.contiguous(), "add")
+    return linear(x, weight, bias) + term
+
+
+def _combined(x: Tensor, weight: Tensor, bias: Tensor | None, other: Tensor, how: str) -> Tensor:
+    weight = _dense(_ready(weight, x))
+    bias = None if bias is None else bias.to(x.dtype)
+    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, how)
+
+
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factor: Tensor) -> Tensor:
     """`linear(x) * factor`, with `factor` of the result's shape and type."""
     x = as_operand(x)
     if eager_on_cpu(x) and not needs_grad(x, weight, bias, factor):
-        weight = _dense(_ready(weight, x))
-        bias = None if bias is None else bias.to(x.dtype)
-        return torch.ops.mkldnn._linear_pointwise.binary(x, factor, weight, bias, "mul")
+        return _combined(x, weight, bias, factor, "mul")
     return cheap(torch.mul, linear(x, weight, bias), factor)

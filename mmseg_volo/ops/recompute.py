@@ -8,12 +8,15 @@ this: it would also repeat the matrix product that consumes the result.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from mmseg_volo.ops.cpu.prepared import forget_prepared
 from mmseg_volo_lite.errors import UserError
+
+Result = TypeVar("Result")
 
 
 class _Saved:
@@ -98,7 +101,7 @@ def _recording() -> Iterator[None]:
         scope.release()
 
 
-def keep_less(fn: Callable[..., Tensor], *args: object) -> Tensor:
+def keep_less(fn: Callable[..., Result], *args: object) -> Result:
     """`fn(*args)`, with the `cheap` tensors in it released when it returns."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return fn(*args)  # the compiler makes these choices itself

@@ -34,7 +34,10 @@ def config_path(name: str) -> Path:
 
 
 # mIoU as the papers give it: single scale, and multi-scale with flips.
-PUBLISHED: dict[str, tuple[float | None, float]] = {
+PUBLISHED: dict[str, tuple[float | None, float | None]] = {
+    "transnext_mask2former_ade20k": (53.4, None),
+    "transnext_small_mask2former_ade20k": (54.1, None),
+    "transnext_base_mask2former_ade20k": (54.7, None),
     "transnext_upernet_ade20k": (51.1, 51.5),
     "transnext_small_upernet_ade20k": (52.2, 52.5),
     "transnext_base_upernet_ade20k": (53.0, 53.5),

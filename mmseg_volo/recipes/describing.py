@@ -69,7 +69,7 @@ def _obstacle_in(model: Any) -> str:
     preprocessor = model.data_preprocessor
     if type(preprocessor) not in (SegDataPreProcessor, UnblockingPreProcessor):
         return f"its own {type(preprocessor).__name__}"
-    if preprocessor.test_cfg:
+    if preprocessor.test_cfg and not getattr(model, "window_multiple", None):
         return "the padding in its data_preprocessor's test_cfg"
     if isinstance(model, FusedEncoderDecoder):
         is_plain = model.has_plain_logits and not model.overrides(*_ON_THE_WAY_TO_A_MASK)
@@ -85,7 +85,7 @@ def describe_model(cfg: Config, model: Any, scheme: Scheme, trained: TrainedScal
     window = _pair(windows.get("crop_size") or crop or _USUAL_WINDOW)
     is_whole = windows.get("mode", "whole") == "whole"
     rule, ratios, obstacle = _read_pipeline(cfg)
-    multiple, min_side = model.padding if isinstance(model, FusedEncoderDecoder) else (1, 0)
+    multiple, min_side = model.window_padding if isinstance(model, FusedEncoderDecoder) else (1, 0)
     return Spec(
         scheme=scheme,
         resize=rule,

@@ -20,6 +20,7 @@ from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme
 
 DATA = "the data"
 DATA_ROOT = "--data-root"
+MASK2FORMER = "FusedMask2FormerHead"
 # These describe another data set's files.
 _LAYOUT_KEYS = ("ann_file", "img_suffix", "seg_map_suffix", "reduce_zero_label", "metainfo")
 _TRAIN_FOLDERS = dict(val="train", validation="training", test="train")
@@ -122,6 +123,10 @@ def _balance_classes(draft: Draft, root: Path, classes: int) -> None:
     if not counts or len(counts) != classes:
         return
     weights = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
+    of_queries = "model.decode_head.loss_cls.class_weight"
+    if (given := draft.get(of_queries)) and len(set(given[:-1])) == 1:  # the last is "no object"
+        around_one = [round(weight * classes / sum(weights), 3) for weight in weights]
+        draft.set(of_queries, [*around_one, given[-1]], DATA)
     for key in entries(draft.cfg, "model.decode_head.loss_decode"):
         loss = draft.get(key)
         is_softmax = str(loss.type).startswith("CrossEntropy") and not loss.get("use_sigmoid")
@@ -133,7 +138,9 @@ def _fit_head(draft: Draft, head: str, classes: int) -> None:
     kind = MODELS.get(draft.get(f"{head}.type", ""))
     if isinstance(kind, type) and issubclass(kind, STDCHead):
         return  # its two classes are boundaries and the rest, whatever the data
-    if draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT):
+    has_queries = draft.get(f"{head}.type") == MASK2FORMER  # its out_channels are of features
+    is_by_class = draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT)
+    if is_by_class and not has_queries:
         draft.set(f"{head}.out_channels", classes, DATA)
     draft.set(f"{head}.num_classes", classes, DATA)
 
@@ -153,6 +160,13 @@ def _check_class_weights(draft: Draft, head: str) -> None:
             )
 
 
+def _leave_out_ignored_pixels(draft: Draft, head: str) -> None:
+    """In a user's data they may be of any class, but Mask2Former's loss says that they are not."""
+    key = f"{head}.ignored_as_background"
+    if draft.get(f"{head}.type") == MASK2FORMER and draft.get(key) is None:
+        draft.set(key, False, DATA)
+
+
 def fit_model(draft: Draft, trained_on: Scheme | None) -> None:
     """Give the model the classes and the scaling of its checkpoint, or else of our data set."""
     dataset = draft.get(next(iter(dataset_keys(draft.cfg)), "")) or {}
@@ -167,6 +181,8 @@ def fit_model(draft: Draft, trained_on: Scheme | None) -> None:
         _fit_head(draft, head, len(scheme.classes))
         if not trained_on:
             _check_class_weights(draft, head)
+        if describes_classes:
+            _leave_out_ignored_pixels(draft, head)
     _fit_scaling(draft, scheme)
     if draft.get("balance_classes") and not trained_on:
         _balance_classes(draft, Path(dataset["data_root"]), len(scheme.classes))

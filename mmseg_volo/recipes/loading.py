@@ -1,6 +1,7 @@
 """From a config's name and the command line's flags to the config that runs, in one pass."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,17 @@ def _roots(draft: Draft) -> list[str]:
     return [draft.get(f"{key}.data_root") for key in dataset_keys(draft.cfg, "train")]
 
 
+def _use_our_mask2former(draft: Draft) -> None:
+    if draft.get("model.decode_head.type") == "Mask2FormerHead" and not find_spec("mmdet"):
+        draft.set("model.decode_head.type", fitting.MASK2FORMER, "want of MMDetection")
+
+
 def _use_our_segmentor(draft: Draft) -> None:
+    head = draft.get("model.decode_head.type")
     needs = {
+        "Mask2Former, whose scores are made in bands": head == fitting.MASK2FORMER,
         "VOLO, whose inputs must be padded": draft.get("model.backbone.type") == "VOLO",
-        "DetailHead, which sees the image": draft.get("model.decode_head.type") == "DetailHead",
+        "DetailHead, which sees the image": head == "DetailHead",
     }
     for reason in filter(needs.get, needs):
         if draft.get("model.type") == "EncoderDecoder":
@@ -98,6 +106,7 @@ def load_config(
         apply_options(draft, options)
 
         _make_roots_absolute(draft)
+        _use_our_mask2former(draft)
         fitting.fit_model(draft, trained_on)
         fitting.fit_padding(draft)
         schedule.fit_schedule(draft)

@@ -28,7 +28,14 @@ from mmseg_volo_lite.errors import UserError
 _NAMING_KEYS = ("type", "resize_type", "collate_fn")
 # Keys that choose other programs to read files with, or to send results to.
 _BACKEND_KEYS = ("backend_args", "file_client_args", "decode_backend")
-
+# Mask2Former's stock settings name these. Our head reads them without MMDetection.
+_OF_MASK2FORMER = [
+    f"mmdet.{name}"
+    for name in (
+        *("MSDeformAttnPixelDecoder", "CrossEntropyLoss", "DiceLoss", "MaskPseudoSampler"),
+        *("HungarianAssigner", "ClassificationCost", "CrossEntropyLossCost", "DiceCost"),
+    )
+]
 
 _ADVICE = "Give the model's config file as well, if you have one that you trust."
 # A data set only reads the files that these name.
@@ -124,7 +131,7 @@ def _is_harmless(key: str, value: object, registries: Sequence[Registry]) -> boo
     if value is None:
         return True
     if key in _NAMING_KEYS:
-        return _is_registered(value, registries)
+        return value in _OF_MASK2FORMER or _is_registered(value, registries)
     if key == "_scope_":
         return _is_openmmlab(value) or f"{value}.registry" in sys.modules
     if not isinstance(value, str):

@@ -20,18 +20,33 @@ def transformed(step, seed, image, labels=None):
     return step(results), np.random.rand()
 
 
+SIDES = [32, 45, 64, 121]
+SHORTEST_EDGE = dict(resize_type="ResizeShortestEdge", max_size=256)
+
+
+@pytest.mark.parametrize(
+    ("resize", "own"),
+    [
+        (
+            dict(type="RandomResize", scale=(256, 64), ratio_range=(0.5, 2.0), keep_ratio=True),
+            dict(ratio_range=(0.5, 2.0)),
+        ),
+        (dict(type="RandomChoiceResize", scales=SIDES, **SHORTEST_EDGE), dict(short_sides=SIDES)),
+    ],
+    ids=["ratios", "short sides"],
+)
 @given(seeds, st.integers(40, 128), st.integers(40, 128))
-def test_the_same_seed_gives_the_stock_scale_crop_and_flip(seed, height, width):
+def test_the_same_seed_gives_the_stock_scale_crop_and_flip(resize, own, seed, height, width):
     init_default_scope("mmseg")
     image, labels = (x[:height, :width].copy() for x in draw_scene(seed))
     stock = Compose(
         [
-            dict(type="RandomResize", scale=(256, 64), ratio_range=(0.5, 2.0), keep_ratio=True),
+            resize,
             dict(type="RandomCrop", crop_size=(64, 48), cat_max_ratio=0.75),
             dict(type="RandomFlip", prob=0.5),
         ]
     )
-    ours = RandomScaleCrop((256, 64), (0.5, 2.0), (64, 48), 0.75, 0.5)
+    ours = RandomScaleCrop((256, 64), crop_size=(64, 48), cat_max_ratio=0.75, flip_prob=0.5, **own)
     (got, after), (want, stock_after) = (transformed(s, seed, image, labels) for s in (ours, stock))
     assert after == stock_after
     assert np.array_equal(got["gt_seg_map"], want["gt_seg_map"])

@@ -1,16 +1,21 @@
 """Each op's PyTorch form and Triton form against its plain definition."""
 
+import os
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks import plain
 from mmseg_volo import UserError
 from mmseg_volo.ops.aggregated import HeadParameters, aggregated_attention
 from mmseg_volo.ops.argmax import upsampled_argmax
 from mmseg_volo.ops.cross_entropy import upsampled_cross_entropy
+from mmseg_volo.ops.deformable import deformable_attention
 from mmseg_volo.ops.outlook import outlook_attention
 from mmseg_volo.ops.position_bias import bias_axis, position_biases
 from mmseg_volo.ops.resample import bilinear_map
@@ -76,6 +81,54 @@ def test_aggregated_attention(size, grid, ratio, dtype, backend, device):
 @pytest.mark.parametrize("grid", [(64, 72), (24, 24)], ids=str)
 def test_aggregated_attention_over_several_chunks(grid):
     assert_same(*aggregated_case((64, 72), grid, 4, "cpu", torch.float32))
+
+
+def deformable_case(sizes, depth, points=4, reach=2, **where):
+    """The judge is MMCV's own definition, which takes places as fractions of the sides."""
+    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
+
+    cells = (2, sum(h * w for h, w in sizes), 2)
+    shapes = (*cells, depth), (*cells, len(sizes), points, 2), (*cells, len(sizes) * points)
+
+    def judge(value, offsets, logits):
+        sides = value.new_tensor(sizes).flip(1)
+        grids = [[(x, y) for y in range(h) for x in range(w)] for h, w in sizes]
+        own = torch.cat([(value.new_tensor(grid) + 0.5) / wh for grid, wh in zip(grids, sides)])
+        places = own[:, None, None, None] + reach * offsets / sides[:, None]
+        mixed = multi_scale_deformable_attn_pytorch(value, sizes, places, logits.softmax(3))
+        return mixed.view(value.shape)
+
+    def ours(value, offsets, logits):
+        return deformable_attention(value, reach * offsets, logits, sizes)
+
+    return ours, judge, leaves(*shapes, **where)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "depth"), [(((1, 1), (2, 2), (4, 4)), 32), (((2, 3), (3, 5)), 12)], ids=str
+)
+def test_deformable_attention(sizes, depth, dtype, backend, device):
+    assert_same(*deformable_case(sizes, depth, device=device, dtype=dtype), TOLERANCE[dtype])
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=4),
+    st.integers(1, 4),
+    st.sampled_from([0.25, 2, 16]),
+    st.sampled_from(["torch", "plain"]),
+)
+def test_deformable_attention_on_any_pyramid(sizes, points, reach, form):
+    with patch.dict(os.environ, MMSEG_VOLO_BACKEND=form):
+        assert_same(*deformable_case(tuple(sizes), 5, points, reach, dtype=torch.float64), 1e-10)
+
+
+@pytest.mark.parametrize("offset", [torch.nan, 1e30, -1e30])
+def test_deformable_attention_survives_wild_offsets(offset, backend, device):
+    ours, _, (value, offsets, logits) = deformable_case(((2, 3),), 4, device=device)
+    out = ours(value, torch.full_like(offsets, offset), logits)
+    out.sum().backward()
+    assert out.isnan().all() if offset != offset else not out.any()
 
 
 def loss_inputs(small, full, classes, device, dtype=torch.float32):

@@ -16,4 +16,4 @@ def test_every_kernel_compiles_for_every_card_within_its_shared_memory_and_witho
     assert run.returncode == 0, run.stdout + run.stderr
     for card in 80, 86, 89, 90, 100, 120:
         verdicts = [line.split()[-1] for line in run.stdout.splitlines() if f"sm_{card}" in line]
-        assert verdicts == ["ok"] * 9 * 3  # kernels, number types
+        assert verdicts == ["ok"] * 11 * 3  # kernels, number types

@@ -1,17 +1,3 @@
-_base_ = "upernet.py"
-model = dict(
-    backbone=dict(
-        type="VOLO",
-        arch="d1",
-        pretrain_size=384,
-        drop_path_rate=0.1,
-        init_cfg=dict(
-            type="Pretrained",
-            checkpoint="https://huggingface.co/timm/volo_d1_384.sail_in1k/resolve/main/model.safetensors",
-        ),
-    ),
-    neck=dict(type="PyramidNeck", in_channels=[192, 384, 384, 384]),
-    decode_head=dict(in_channels=[192, 384, 384, 384]),
-    auxiliary_head=dict(in_channels=384),
-)
-tta = dict(ratios=(0.75, 1.0, 1.25, 1.5, 1.75))  # what --tta averages over, each flipped too
+_base_ = ["upernet.py", "../sizes/volo_d1.py"]
+model = _base_.pop("size")
+model.auxiliary_head = dict(in_channels=model.decode_head.in_channels[2])

@@ -39,6 +39,17 @@ class Arithmetic:
         wide = matrix @ scores.transpose(1, 0, 2).reshape(width, -1)
         return wide.reshape(-1, rows, classes).transpose(1, 0, 2)
 
+    def in_float32(self, scores: Array) -> Array:
+        """At least."""
+        return scores
+
+    def weigh_masks(self, logits: Array, classes: Array) -> Array:
+        """The sigmoid of (rows, columns, queries), taken in place, times (queries, classes)."""
+        halves = np.tanh(np.multiply(logits, 0.5, out=logits), out=logits)  # the fastest sigmoid
+        halves += 1
+        scores = halves.reshape(-1, len(classes)) @ (classes / 2)
+        return scores.reshape(*logits.shape[:2], -1)
+
     def best_class(self, scores: Array) -> Array:
         """(rows, columns)."""
         return scores.swapaxes(0, 1).argmax(2).T  # in the order that `widen` leaves in memory

@@ -19,7 +19,10 @@ class Backend(Protocol):
     arithmetic: Arithmetic
 
     def run(self, windows: list[np.ndarray]) -> Array:
-        """From (H, W, bands) pixel values, in the files' band order, to (N, h, w, classes)."""
+        """From (H, W, bands) pixel values, in the files' band order, to (N, h, w, classes).
+
+        A head with queries gives a list of `Queries` instead.
+        """
 
     def run_own_way(self, image: Path | np.ndarray, with_probabilities: bool) -> Band:
         """The whole answer, in NumPy, of a model whose spec has an `obstacle`."""
@@ -46,7 +49,7 @@ class OnnxBackend:
                 "its network or pipeline. Use --tta with the checkpoint."
             )
 
-    def run(self, windows: list[np.ndarray]) -> np.ndarray:
+    def run(self, windows: list[np.ndarray]) -> Array:
         return self._network.scores(np.stack(windows))
 
     def run_own_way(self, image: Path | np.ndarray, with_probabilities: bool) -> Band:

@@ -4,10 +4,12 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+QUERY_OUTPUTS = ("query_masks", "query_classes")  # a head with queries has these for `scores`
+
 # Field numbers in onnx.proto.
 _GRAPH, _METADATA = 7, 14  # of a model
 _NODE, _INPUT, _OUTPUT = 1, 11, 12  # of a graph
-_NODE_NAME = 3
+_NAMES = {_NODE: 3, _OUTPUT: 1}  # the field that holds the name of each
 _TYPE, _TENSOR_TYPE, _SHAPE = 2, 1, 2  # the way from an input to its shape
 
 _VARINT, _SIZED = 0, 2  # the kinds of field that these messages have
@@ -65,7 +67,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _float_tensor(name: str) -> bytes:
-    """The declaration of a float32 input or output with four axes of any length."""
+    """The declaration of a float32 input with four axes of any length."""
     holds_floats, free_axis = bytes([1 << 3 | _VARINT, 1]), _field(1, b"")
     tensor_type = holds_floats + _field(_SHAPE, free_axis * 4)
     return _field(1, name.encode()) + _field(_TYPE, _field(_TENSOR_TYPE, tensor_type))
@@ -107,10 +109,9 @@ class OnnxFile:
         """The model without its input's declared size, and without the work for `logits`."""
         graph: list[bytes | memoryview] = []
         for field in _fields(self._graph):
-            is_node = field.number == _NODE
-            makes_logits = is_node and _first(field.content, _NODE_NAME)[:6] == b"logits"
-            if not makes_logits and field.number not in (_INPUT, _OUTPUT):
+            name = _first(field.content, _NAMES[field.number]) if field.number in _NAMES else b""
+            if name[:6] != b"logits" and field.number != _INPUT:
                 graph.append(field.whole)
-        graph += _field(_INPUT, _float_tensor("image")), _field(_OUTPUT, _float_tensor("scores"))
+        graph.append(_field(_INPUT, _float_tensor("image")))
         others = [field.whole for field in self._fields if field.number != _GRAPH]
         return b"".join([*others, _header(_GRAPH, sum(map(len, graph))), *graph])

@@ -9,7 +9,8 @@ import numpy as np
 
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.parallel import cores
-from mmseg_volo_lite.predict.onnx_file import OnnxFile
+from mmseg_volo_lite.predict.onnx_file import QUERY_OUTPUTS, OnnxFile
+from mmseg_volo_lite.predict.queries import Queries
 
 # Unless this is set before it starts, ONNX Runtime reports its use to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -105,6 +106,8 @@ class OnnxNetwork:
             content = file.for_any_size()
         del file  # with the bytes as they were read
         self._session = open_session(content, device)
+        by_queries = any(output.name in QUERY_OUTPUTS for output in self._session.get_outputs())
+        self._outputs = list(QUERY_OUTPUTS) if by_queries else ["scores"]
 
     def _check_size(self, height: int, width: int) -> None:
         if self._takes_any_size or (height, width) == self.size:
@@ -118,13 +121,14 @@ class OnnxNetwork:
             f"this one is {width}x{height}. {fix}, or export with --size {height} {width}."
         )
 
-    def scores(self, windows: np.ndarray) -> np.ndarray:
-        """(N, H, W, bands) pixel values to (N, h, w, classes) float32, at the head's stride."""
+    def scores(self, windows: np.ndarray) -> np.ndarray | list[Queries]:
+        """(N, H, W, bands) pixel values to `Queries`, or (N, h, w, classes), at their stride."""
         self._check_size(*windows.shape[1:3])
         image = np.ascontiguousarray(windows.transpose(0, 3, 1, 2), np.float32)
         try:
-            (scores,) = self._session.run(["scores"], {"image": image})
+            scores, *of_queries = self._session.run(self._outputs, {"image": image})
         except Exception as error:  # such as too little memory
             message = f"{self._path} could not run on an input of shape {image.shape}: {error}"
             raise UserError(message) from error
-        return scores.transpose(0, 2, 3, 1)
+        scores = scores.transpose(0, 2, 3, 1)
+        return [*map(Queries, scores, *of_queries)] if of_queries else scores

@@ -9,10 +9,12 @@ import numpy as np
 
 from mmseg_volo_lite.errors import UserError
 from mmseg_volo_lite.predict.arithmetic import Arithmetic, Array
+from mmseg_volo_lite.predict.queries import Queries, QueryStrip, as_probabilities
 from mmseg_volo_lite.predict.windows import Axis, axis_matrix
 
 ReadRows = Callable[[int, int], Array]  # from `top` to `bottom`: (rows, W, bands)
-RunWindows = Callable[[list[Array]], Array]  # of (H, W, bands) each: (N, h, w, classes)
+# Of (H, W, bands) each: (N, h, w, classes), or a list of `Queries`.
+RunWindows = Callable[[list[Array]], Array]
 
 
 def _crops(read: ReadRows, rows: Axis, columns: Axis) -> Iterator[Array]:
@@ -34,7 +36,9 @@ def score_strips(
     at_once = max(arithmetic.batch_pixels // (rows.padded_window * columns.padded_window), 1)
     windows = _window_scores(_crops(read, rows, columns), run, at_once)
     for _ in rows.starts:
-        yield arithmetic.join(list(islice(windows, len(columns.starts))), 1)
+        row = list(islice(windows, len(columns.starts)))
+        by_queries = isinstance(row[0], Queries)
+        yield QueryStrip(row, rows, columns, arithmetic) if by_queries else arithmetic.join(row, 1)
 
 
 class ScoreField:
@@ -52,6 +56,7 @@ class ScoreField:
         self._coming = iter(strips) if is_read_once else None
         self._strips = dict(enumerate([next(self._coming)] if self._coming else strips))
         self._cells, width, self.classes = self._strips[0].shape
+        self.by_queries = isinstance(self._strips[0], QueryStrip)
         self._rows, self._columns = axis_matrix(rows, self._cells), columns
         self._checksum: Array = 0.0
         self.arithmetic, self.shape = arithmetic, (rows.out_length, columns.out_length)
@@ -116,6 +121,26 @@ class Band(NamedTuple):
     probabilities: Array | None  # (rows, W, classes)
 
 
+def averaged(
+    views: Iterable[Array], arithmetic: Arithmetic, by_queries: bool
+) -> tuple[Array, Array]:
+    """Of the views' scores: the mean softmax, which decides, and the mean probabilities.
+
+    The two are the same, except for queries. Their scores are no logits, but the published test
+    takes their softmax all the same.
+    """
+    deciding: Array = 0
+    shares: Array = 0
+    count = 0
+    for scores in views:
+        deciding += arithmetic.softmax(scores)
+        if by_queries:
+            shares += as_probabilities(scores)
+        count += 1
+    deciding /= count
+    return deciding, shares / count if by_queries else deciding
+
+
 def decided(
     fields: Sequence[ScoreField], threshold: float | None = None, with_probabilities: bool = False
 ) -> Iterator[Band]:
@@ -130,11 +155,9 @@ def decided(
         if not (others or with_probabilities) and threshold is None:
             yield Band(first.best_classes(top, top + height), None)
             continue
-        mean = arithmetic.softmax(first.band(top, top + height))
-        for field in others:
-            mean += arithmetic.softmax(field.band(top, top + height))
-        mean /= len(fields)
+        bands = (field.band(top, top + height) for field in fields)
+        mean, probabilities = averaged(bands, arithmetic, first.by_queries and with_probabilities)
         mask = arithmetic.best_class(mean) if threshold is None else mean[..., 1] > threshold
-        yield Band(mask, mean if with_probabilities else None)
+        yield Band(mask, probabilities if with_probabilities else None)
     for field in fields:
         field.check_finite()

@@ -1,4 +1,4 @@
-"""The whole graph: from `image` to `scores` and `logits`."""
+"""The whole graph: from `image` to `logits`, and to what the stitcher takes."""
 
 from itertools import islice
 from typing import Any
@@ -10,7 +10,6 @@ from onnx import helper
 from scipy.special import logit
 from torch import Tensor
 
-from mmseg_volo.backbones.base import MIN_SIDE, Backbone
 from mmseg_volo.backbones.convnet import ConvNet
 from mmseg_volo.backbones.transnext import TransNeXt
 from mmseg_volo.backbones.volo import VOLO
@@ -29,6 +28,7 @@ from mmseg_volo.models.segmentor import FusedEncoderDecoder
 from mmseg_volo_lite.images.decoding import Decoded
 from mmseg_volo_lite.images.reading import GAP
 from mmseg_volo_lite.labels.scheme import Scheme
+from mmseg_volo_lite.predict.onnx_file import QUERY_OUTPUTS
 
 _IR_VERSION = 9  # the oldest that has `OPSET`
 _STAGES: dict[type, Any] = {
@@ -51,15 +51,12 @@ def _normalised(image: Value, preprocessor: Any, scheme: Scheme) -> Value:
     return image
 
 
-def _padded(image: Value, segmentor: Any) -> Value:
+def _padded(image: Value, multiple: int, least: int) -> Value:
     """`FusedEncoderDecoder.pad`."""
-    if not isinstance(segmentor, FusedEncoderDecoder):
+    if multiple == 1 and not least:
         return image
-    if not isinstance(segmentor.backbone, Backbone):
-        return image
-    divisor = segmentor.backbone.size_divisor
     below, right = (
-        ((side + (divisor - 1)) // divisor * divisor).op("Max", MIN_SIDE) - side
+        ((side + (multiple - 1)) // multiple * multiple).op("Max", least) - side
         for side in size_of(image)
     )
     return image.op("Pad", image.join(0, 0, 0, 0, 0, 0, below, right))
@@ -102,7 +99,8 @@ def _written(network: Any, maps: list[Value]) -> list[Value] | None:
     return heads.segformer_head(network, maps) if covers_segformer_head(network) else None
 
 
-def _scores(window: WindowModel, padded: Value, example: Tensor, any_size: bool) -> Value:
+def _outputs(window: WindowModel, padded: Value, example: Tensor, any_size: bool) -> list[Value]:
+    """`WindowModel.forward`."""
     maps, examples = [padded], [window.network_input(example)]
     image = examples[0]
     for part in _parts(window.segmentor):
@@ -110,10 +108,15 @@ def _scores(window: WindowModel, padded: Value, example: Tensor, any_size: bool)
             maps, examples = [*maps, padded], [*examples, image]
         maps = _written(part.network, maps) or record(part, maps, examples, any_size)
         examples = part(examples)
-    (scores,) = maps
-    if examples[0].shape[1] > 1:
-        return scores
-    return concatenate([scores.op("Shape").op("ConstantOfShape"), scores], 1)
+    if window.has_queries or examples[0].shape[1] > 1:
+        return maps
+    return [concatenate([maps[0].op("Shape").op("ConstantOfShape"), *maps], 1)]
+
+
+def _weighted_masks(masks: Value, classes: Value, image: Value, padded: Value) -> Value:
+    """`class_scores`, without the padding."""
+    shares = resize_and_crop(masks, size_of(padded), size_of(image), False).op("Sigmoid")
+    return (classes.permute(0, 2, 1) @ shares.reshape(0, 0, -1)).reshape(0, 0, *size_of(image))
 
 
 def _logits(scores: Value, image: Value, padded: Value, segmentor: Any) -> Value:
@@ -147,15 +150,23 @@ def onnx_model(
     """
     graph, segmentor = Graph(), window.segmentor
     image = Value(graph, "image")
-    padded = _padded(_normalised(image, segmentor.data_preprocessor, scheme), segmentor)
-    scores = _scores(window, padded, example, any_size)
-    graph.rename(scores, "scores")
-    graph.prefix = "logits/"  # so that a loader that needs only the scores can leave these out
-    graph.rename(_logits(scores, image, padded, segmentor), "logits")
+    padded = _padded(_normalised(image, segmentor.data_preprocessor, scheme), *window.padding)
+    small, classes = _outputs(window, padded, example, any_size), len(scheme.classes)
+    shapes: dict[str, tuple] = dict(scores=(classes, None, None))
+    if window.has_queries:
+        queries = segmentor.decode_head.num_queries
+        shapes = dict(zip(QUERY_OUTPUTS, [(queries, None, None), (queries, classes)]))
+    for value, name in zip(small, shapes, strict=True):
+        graph.rename(value, name)
+    graph.prefix = "logits/"  # so that a loader that needs only the others can leave these out
+    if window.has_queries:
+        graph.rename(_weighted_masks(small[0], small[1], image, padded), "logits")
+    else:
+        graph.rename(_logits(small[0], image, padded, segmentor), "logits")
 
-    classes = len(scheme.classes)
     inputs = [_declared("image", scheme.image_format.bands, *size)]
-    outputs = [_declared("logits", classes, *size), _declared("scores", classes, None, None)]
+    outputs = [_declared("logits", classes, *size)]
+    outputs += [_declared(name, *shape) for name, shape in shapes.items()]
     return helper.make_model(
         helper.make_graph(graph.nodes, "window", inputs, outputs, _matrices_first(graph.weights)),
         opset_imports=[helper.make_opsetid("", OPSET)],

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mmseg_volo.deploy.graph.builder import OPSET, Value
 from mmseg_volo.deploy.graph.layers import in_pooling_cell
 from mmseg_volo.heads.detail import DetailHead, MapsOfImage
+from mmseg_volo.heads.mask2former.head import FusedMask2FormerHead
 
 
 class Part(nn.Module):
@@ -26,6 +27,8 @@ class Part(nn.Module):
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         if isinstance(self.network, DetailHead):  # the image comes last
             return [self.network(MapsOfImage.of(maps[:-1], maps[-1]))]
+        if isinstance(self.network, FusedMask2FormerHead):
+            return list(self.network.queries(maps))
         result = self.network(maps[0] if self.takes_image else tuple(maps))
         return [result] if isinstance(result, Tensor) else list(result)
 

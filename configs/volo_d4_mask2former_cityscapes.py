@@ -1,0 +1,3 @@
+# Our own recipe: none is published for this pairing.
+_base_ = ["volo_mask2former_cityscapes.py", "_base_/sizes/volo_d4.py"]
+model = _base_.pop("size")

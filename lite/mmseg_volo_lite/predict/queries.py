@@ -1,0 +1,63 @@
+"""Scores from a head whose queries each name a class and draw a mask, as Mask2Former's do.
+
+A mask is enlarged before its sigmoid is taken, so these scores exist only at full size. They are
+made a few rows at a time.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mmseg_volo_lite.images.resizing import bilinear_matrix
+from mmseg_volo_lite.predict.arithmetic import Arithmetic, Array
+from mmseg_volo_lite.predict.windows import Axis
+
+
+class Queries(NamedTuple):
+    """A network's answer for one window."""
+
+    masks: Array  # (h, w, queries) logits
+    classes: Array  # (queries, classes) probabilities
+
+
+@lru_cache(maxsize=16)
+def _enlarging(cells: int, pixels: int) -> np.ndarray:
+    return bilinear_matrix(cells, pixels, False).toarray()
+
+
+class QueryStrip:
+    """Stands for the (H, windows * W, classes) scores of padded windows side by side."""
+
+    def __init__(
+        self, windows: Sequence[Queries], rows: Axis, columns: Axis, arithmetic: Arithmetic
+    ) -> None:
+        self._windows, self._arithmetic = windows, arithmetic
+        self._rows = _enlarging(len(windows[0].masks), rows.padded_window)
+        width = columns.padded_window
+        self._columns = Axis(
+            length=width, window=width, stride=width, padded_window=width, out_length=width
+        )
+        self.shape = rows.padded_window, len(windows) * width, windows[0].classes.shape[1]
+
+    def __getitem__(self, rows: slice) -> Array:
+        arithmetic, parts = self._arithmetic, []
+        used = np.flatnonzero(self._rows[rows].any(0))
+        cells = slice(used[0], used[-1] + 1)
+        for masks, classes in self._windows:
+            # Columns first, while the rows are still few.
+            wide = arithmetic.widen(arithmetic.in_float32(masks[cells]), self._columns)
+            logits = arithmetic.mix_rows(self._rows[rows, cells], wide)
+            parts.append(arithmetic.weigh_masks(logits, classes))
+        return arithmetic.join(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def as_probabilities(scores: Array) -> Array:
+    """From (rows, columns, classes) sums of masks, shares that add up to 1.
+
+    What no query claims of a pixel is spread over all classes, so such a pixel is in doubt.
+    """
+    claimed = scores.sum(2)[..., None]
+    unclaimed = (1 - claimed).clip(min=0)
+    return (scores + unclaimed / scores.shape[2]) / (claimed + unclaimed)
