@@ -29,6 +29,7 @@ class TorchArithmetic(Arithmetic):
     def __init__(self, device: torch.device) -> None:
         if device.type != "cpu":  # a GPU wants more at once, and has no cache to fit
             self.batch_pixels, self.band_elements = 2**22, 2**27
+            self.prunes = False  # it would have to stop and report
 
     def join(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
@@ -60,11 +61,8 @@ class TorchArithmetic(Arithmetic):
             return torch.from_numpy(best).long()
         return upsampled_argmax(scores, _column_map(columns, scores.shape[1]))
 
-    def contenders(self, scores: Tensor) -> Tensor | None:
-        if not scores.is_cpu:  # a GPU would have to stop and report
-            return None
-        classes = super().contenders(at_least_float32(scores))
-        return None if classes is None else torch.from_numpy(classes)
+    def take(self, values: np.ndarray, places: Tensor) -> Tensor:
+        return torch.from_numpy(values)[places]
 
     def softmax(self, scores: Tensor) -> Tensor:
         return scores.softmax(2)

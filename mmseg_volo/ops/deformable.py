@@ -165,7 +165,8 @@ def deformable_attention(value: Tensor, offsets: Tensor, logits: Tensor, sizes: 
         return definitions.deformable_attention(value, offsets, logits, sizes)
     offsets = at_least_float32(offsets)  # half types cannot tell the cells of a large map apart
     places = offsets + _own_places(sizes, offsets.shape[4], offsets.device, offsets.dtype)
-    weights = logits.softmax(3, offsets.dtype)
+    # A softmax over a leading axis is vectorised; over a last axis of twelve it is not.
+    weights = logits.movedim(3, 0).softmax(0, offsets.dtype).movedim(0, 3).contiguous()
     # The kernel has never run on a GPU, so `auto` does not choose it.
     if chosen_backend() == "triton" and uses_triton(value):
         from mmseg_volo.ops.gpu.deformable import weighted_samples

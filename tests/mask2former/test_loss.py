@@ -94,7 +94,7 @@ def test_what_is_predicted_at_left_out_pixels_does_not_count(monkeypatch):
     labels, masks = samples([0, 3], size=(64, 64))[0].gt_sem_seg.data, torch.randn(8, 16, 16)
 
     def total(masks, left_out):
-        predictions = Predictions(classes, lambda image, picks: masks[picks])
+        predictions = Predictions(classes, lambda image, picks: masks[picks].movedim(0, 2))
         targets = [Targets(labels, [0, 3], left_out)]
         return sum(criterion(predictions, targets, [Divisors(2, 2.2)]).values()).item()
 

@@ -23,6 +23,7 @@ class Arithmetic:
 
     batch_pixels = 2**19  # of the windows that run together
     band_elements = 2**21  # of a band of scores, so that it stays in cache
+    prunes = True  # whether it pays to find the classes that cannot win
 
     def join(self, parts: Sequence[Array], axis: int) -> Array:
         return np.concatenate(parts, axis)
@@ -68,15 +69,19 @@ class Arithmetic:
             np.maximum(highest, own, out=highest)
         return best.T
 
-    def contenders(self, scores: Array) -> Array | None:
+    def contenders(self, scores: Array) -> np.ndarray | None:
         """The classes that can win in a weighted mean of these cells, or None to try them all.
 
         A class cannot if its highest score is below another's lowest.
         """
-        if scores.shape[2] <= FEW_CLASSES:
+        if not self.prunes or scores.shape[2] <= FEW_CLASSES:
             return None
-        cells = self.to_numpy(scores).reshape(-1, scores.shape[2])
+        cells = self.to_numpy(self.in_float32(scores)).reshape(-1, scores.shape[2])
         return np.flatnonzero(~(cells.max(0) < cells.min(0).max()))  # a NaN keeps them all
+
+    def take(self, values: np.ndarray, places: Array) -> Array:
+        """`values[places]`, as an array of this kind."""
+        return values[places]
 
     def softmax(self, scores: Array) -> Array:
         powers = np.exp(scores - scores.max(2, keepdims=True))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmseg_volo_lite.images.resizing import bilinear_matrix
-from mmseg_volo_lite.predict.arithmetic import Arithmetic, Array
+from mmseg_volo_lite.predict.arithmetic import FEW_CLASSES, Arithmetic, Array
 from mmseg_volo_lite.predict.windows import Axis
 
 
@@ -39,18 +39,47 @@ class QueryStrip:
         self._columns = Axis(
             length=width, window=width, stride=width, padded_window=width, out_length=width
         )
-        self.shape = rows.padded_window, len(windows) * width, windows[0].classes.shape[1]
+        self.queries, classes = windows[0].classes.shape
+        self.shape = rows.padded_window, len(windows) * width, classes
 
-    def __getitem__(self, rows: slice) -> Array:
-        arithmetic, parts = self._arithmetic, []
+    def _cells_under(self, rows: slice) -> slice:
         used = np.flatnonzero(self._rows[rows].any(0))
-        cells = slice(used[0], used[-1] + 1)
-        for masks, classes in self._windows:
+        return slice(used[0], used[-1] + 1)
+
+    def scores(self, rows: slice, classes: np.ndarray | None = None) -> Array:
+        """Those of these rows; if `classes` are given, of them alone."""
+        arithmetic, cells, parts = self._arithmetic, self._cells_under(rows), []
+        for masks, chances in self._windows:
             # Columns first, while the rows are still few.
             wide = arithmetic.widen(arithmetic.in_float32(masks[cells]), self._columns)
             logits = arithmetic.mix_rows(self._rows[rows, cells], wide)
-            parts.append(arithmetic.weigh_masks(logits, classes))
+            parts.append(
+                arithmetic.weigh_masks(logits, chances if classes is None else chances[:, classes])
+            )
         return arithmetic.join(parts, 1) if len(parts) > 1 else parts[0]
+
+    __getitem__ = scores
+
+    def contenders(self, rows: slice) -> np.ndarray | None:
+        """For a lone window: the classes that can win in these rows, also after they are resized.
+
+        A resized pixel mixes no more than 3x3 cells. A class cannot win there if its score with
+        each mask at its highest is below another's with each at its lowest.
+        """
+        (masks, chances), arithmetic = self._windows[0], self._arithmetic
+        if not arithmetic.prunes or self.shape[2] <= FEW_CLASSES:
+            return None
+        highest = lowest = arithmetic.in_float32(masks[self._cells_under(rows)])
+        if min(highest.shape[:2]) < 3:
+            return None
+        for first, second in [np.s_[:-1], np.s_[1:]], [np.s_[:, :-1], np.s_[:, 1:]]:
+            for _ in range(2):
+                highest = highest[first].clip(min=highest[second])
+                lowest = lowest[first].clip(max=lowest[second])
+        most, least = (
+            arithmetic.to_numpy(arithmetic.weigh_masks(x, chances)) for x in (highest, lowest)
+        )
+        return np.flatnonzero(~(most < least.max(2, keepdims=True)).all((0, 1)))  # a NaN keeps all
 
 
 def as_probabilities(scores: Array) -> Array:

@@ -60,7 +60,9 @@ class ScoreField:
         self._rows, self._columns = axis_matrix(rows, self._cells), columns
         self._checksum: Array = 0.0
         self.arithmetic, self.shape = arithmetic, (rows.out_length, columns.out_length)
-        widest = max(width, columns.out_length) * self.classes
+        self._is_one_window = len(rows.starts) == len(columns.starts) == 1
+        depth = max(self.classes, self._strips[0].queries if self.by_queries else 0)
+        widest = max(width, columns.out_length) * depth
         self.band_height = max(arithmetic.band_elements // widest, 1)
 
     def _strip(self, index: int) -> Array:
@@ -69,41 +71,53 @@ class ScoreField:
             self._strips[max(self._strips) + 1] = next(self._coming)
         return self._strips[index]
 
-    def _sources(self, top: int, bottom: int) -> tuple[np.ndarray, Array]:
-        """The arguments of `mix_rows` for these rows: weights, and the rows of cells they mix."""
+    def _sources(self, top: int, bottom: int) -> tuple[np.ndarray, list[tuple[Array, slice]]]:
+        """For these rows: weights for `mix_rows`, and each strip and its cells that they mix."""
         # From the matrix's own arrays: slicing it would take longer than a small band's scores.
         starts = self._rows.indptr[top : bottom + 1]
         terms = slice(starts[0], starts[-1])
         sources, shares = self._rows.indices[terms], self._rows.data[terms]
         strip_numbers, cells = np.divmod(np.unique(sources), self._cells)
-        parts, used = [], []
+        spans, used = [], []
         for number in np.unique(strip_numbers):
             own = cells[strip_numbers == number]
-            parts.append(self._strip(number)[own.min() : own.max() + 1])
+            spans.append((self._strip(number), slice(own.min(), own.max() + 1)))
             used.append(number * self._cells + np.arange(own.min(), own.max() + 1))
         if self._coming:
             self._strips = {n: x for n, x in self._strips.items() if n >= strip_numbers[0]}
-        source = self.arithmetic.join(parts, 0) if len(parts) > 1 else parts[0]
-        self._checksum = self._checksum + self.arithmetic.total(source)
-        weights = np.zeros((len(starts) - 1, len(source)))
+        weights = np.zeros((len(starts) - 1, sum(map(len, used))))
         targets = np.arange(len(weights)).repeat(np.diff(starts))
         weights[targets, np.searchsorted(np.concatenate(used), sources)] = shares
-        return weights, source
+        return weights, spans
+
+    def _joined(self, parts: list[Array]) -> Array:
+        cells = self.arithmetic.join(parts, 0) if len(parts) > 1 else parts[0]
+        self._checksum = self._checksum + self.arithmetic.total(cells)
+        return cells
 
     def band(self, top: int, bottom: int) -> Array:
         """(bottom - top, W, classes), in float32."""
-        narrow = self.arithmetic.mix_rows(*self._sources(top, bottom))
-        return self.arithmetic.widen(narrow, self._columns)
+        weights, spans = self._sources(top, bottom)
+        cells = self._joined([strip[rows] for strip, rows in spans])
+        return self.arithmetic.widen(self.arithmetic.mix_rows(weights, cells), self._columns)
+
+    def _contending(self, spans: list[tuple[Array, slice]]) -> tuple[Array, np.ndarray | None]:
+        """The cells' scores for the classes that can win, and those classes. None means all."""
+        if self.by_queries and self._is_one_window:
+            ((strip, rows),) = spans
+            classes = strip.contenders(rows)
+            return self._joined([strip.scores(rows, classes)]), classes
+        cells = self._joined([strip[rows] for strip, rows in spans])
+        classes = None if self.by_queries else self.arithmetic.contenders(cells)
+        return cells if classes is None else cells[..., classes], classes
 
     def best_classes(self, top: int, bottom: int) -> Array:
         """(bottom - top, W)."""
-        weights, cells = self._sources(top, bottom)
-        classes = self.arithmetic.contenders(cells)
-        narrow = self.arithmetic.mix_rows(
-            weights, cells if classes is None else cells[..., classes]
-        )
+        weights, spans = self._sources(top, bottom)
+        cells, classes = self._contending(spans)
+        narrow = self.arithmetic.mix_rows(weights, cells)
         best = self.arithmetic.widened_best_class(narrow, self._columns)
-        return best if classes is None else classes[best]
+        return best if classes is None else self.arithmetic.take(classes, best)
 
     def check_finite(self) -> None:
         """Raise if any band so far was made from a NaN or an infinity."""

@@ -16,8 +16,9 @@ from mmseg_volo.heads.fused import finish, pointwise
 from mmseg_volo.heads.mask2former.query_decoder import unless_all
 from mmseg_volo.heads.mask2former.targets import Predictions
 from mmseg_volo.layers.fused import convolve, layer_norm, project
-from mmseg_volo.ops.backend import needs_grad, tuned_for_cpu
+from mmseg_volo.ops.backend import eager_on_cpu, needs_grad, tracing, tuned_for_cpu
 from mmseg_volo.ops.conv import add_to, conv3x3, to_pixels, to_planes
+from mmseg_volo.ops.cpu.memory import PIECE
 from mmseg_volo.ops.deformable import Sizes
 from mmseg_volo.ops.linear import as_operand, linear, linear_plus, linear_relu, product, weighed
 from mmseg_volo.ops.recompute import cheap, keep_less
@@ -55,7 +56,15 @@ def _added(x: Tensor, branch: Tensor, layer: nn.Linear, norm: nn.LayerNorm) -> T
 
 def _mlp(x: Tensor, ffn: Any, norm: nn.LayerNorm) -> Tensor:
     first, second = ffn.layers[0][0], ffn.layers[1]
-    return _added(x, linear_relu(x, first.weight, first.bias), second, norm)
+
+    def of_cells(part: Tensor) -> Tensor:
+        return _added(part, linear_relu(part, first.weight, first.bias), second, norm)
+
+    rows = max(PIECE // first.out_features, 1)
+    if not eager_on_cpu(x) or x.shape[:2].numel() <= 2 * rows:
+        return of_cells(x)
+    # In pieces, so that the wide hidden layer stays in cache.
+    return torch.cat([of_cells(part) for part in x.flatten(0, 1).split(rows)]).view(x.shape)
 
 
 def _encoder_layer(layer: Any, x: Tensor, positions: Tensor, sizes: Sizes) -> Tensor:
@@ -145,14 +154,19 @@ def _decode(head: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, list[_Answer]]
     return as_operand(features), answers
 
 
+def _masks(features: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
+    """One image's (h, w, masks)."""
+    if tuned_for_cpu(features) and not needs_grad(features, kernels):
+        return weighed(features, kernels, biases[:, 0])  # `linear` would keep the kernels, packed
+    return linear(features, kernels, biases[:, 0])
+
+
 def last_prediction(head: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """`FusedMask2FormerHead._last_prediction`."""
     features, (*_, (classes, kernels, biases)) = keep_less(_decode, head, inputs)
-    if tuned_for_cpu(features) and not needs_grad(features, kernels):
-        masks = torch.stack([weighed(*own) for own in zip(features, kernels, biases[..., 0])])
-    else:
-        masks = (features.flatten(1, 2) @ kernels.mT + biases.mT).unflatten(1, features.shape[1:3])
-    return classes, to_planes(masks)
+    if tracing():  # the number of images is free
+        return classes, torch.einsum("bqc,bhwc->bqhw", kernels, features) + biases[..., None]
+    return classes, to_planes(torch.stack([*map(_masks, features, kernels, biases)]))
 
 
 def predictions(head: Any, inputs: Sequence[Tensor]) -> Predictions:
@@ -160,14 +174,9 @@ def predictions(head: Any, inputs: Sequence[Tensor]) -> Predictions:
     features, answers = keep_less(_decode, head, inputs)
     classes, kernels, biases = (torch.stack(part, 1) for part in zip(*answers))
     # Taken apart once: the gradient of each `features[image]` would be as large as all.
-    by_image = features.flatten(1, 2).unbind()
+    by_image = features.unbind()
 
     def masks_of(image: int, picks: Tensor) -> Tensor:
-        kernel, bias = (x[image].flatten(0, 1)[picks] for x in (kernels, biases))
-        if needs_grad(kernel, features):
-            masks = linear(kernel, by_image[image]) + bias
-        else:
-            masks = product(kernel, by_image[image].T).to(bias.dtype).add_(bias)
-        return masks.unflatten(1, features.shape[1:3])
+        return _masks(by_image[image], *(x[image].flatten(0, 1)[picks] for x in (kernels, biases)))
 
     return Predictions(classes, masks_of)

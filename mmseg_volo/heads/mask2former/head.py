@@ -164,8 +164,10 @@ class FusedMask2FormerHead(BaseModule):
     @fused_as(fused.predictions, when=_may_skip_forward)
     def _predictions(self, maps: Sequence[Tensor]) -> Predictions:
         classes, masks = self(maps, None)
-        by_image = torch.cat(masks, 1).unbind()
-        return Predictions(torch.stack(classes, 1), lambda image, picks: by_image[image][picks])
+        by_image = torch.cat(masks, 1).movedim(1, 3).unbind()
+        return Predictions(
+            torch.stack(classes, 1), lambda image, picks: by_image[image][..., picks]
+        )
 
     def queries(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The answer: (B, queries, h, w) mask logits, and (B, queries, classes) probabilities."""

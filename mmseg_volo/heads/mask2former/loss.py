@@ -10,8 +10,9 @@ from torch import Tensor
 from mmseg_volo.heads.mask2former.divisors import Divisors
 from mmseg_volo.heads.mask2former.matching import UNMATCHED, Matcher
 from mmseg_volo.heads.mask2former.settings import Settings, numbers, without
-from mmseg_volo.heads.mask2former.targets import Predictions, Targets, random_places, read_at
+from mmseg_volo.heads.mask2former.targets import Predictions, Targets, random_places
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements
+from mmseg_volo.ops.points import read_at, smallest
 from mmseg_volo_lite.errors import UserError
 
 _NAMES = ("loss_cls", "loss_mask", "loss_dice")
@@ -96,7 +97,7 @@ class MatchedLoss:
         certainty = read_at(masks, places)[:, 0].abs_()
         if (counted := targets.counted_at(places)) is not None:
             certainty.masked_fill_(counted < 0.5, torch.inf)
-        chosen = certainty.topk(self.doubtful, largest=False, sorted=False).indices
+        chosen = smallest(certainty, self.doubtful)
         doubtful = places.gather(2, chosen[..., None].expand(-1, -1, -1, 2))
         fresh = random_places(len(masks), 1, self.points - self.doubtful, like=masks)
         return torch.cat([doubtful, fresh], 2)
@@ -129,7 +130,9 @@ class MatchedLoss:
         picks = matches.clamp_min(0) + queries * torch.arange(layers, device=matches.device)
         if len(matches):
             masks = predictions.masks_of(image, picks.flatten()).to(logits.dtype)
-            of_masks = self._mask_losses(masks[:, None], targets, matches)
+            of_masks = self._mask_losses(
+                masks.movedim(2, 0)[:, None].contiguous(), targets, matches
+            )
         else:  # with several ranks, each weight needs a gradient
             any_mask = predictions.masks_of(image, picks.new_zeros(1))
             of_masks = (0 * any_mask.to(logits.dtype)).sum().expand(2, layers)

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from mmseg_volo.heads.mask2former.settings import Settings, kind_of, numbers, without
-from mmseg_volo.heads.mask2former.targets import Predictions, Targets, random_places, read_at
+from mmseg_volo.heads.mask2former.targets import Predictions, Targets, random_places
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements
+from mmseg_volo.ops.points import read_at, read_pixels_at
 from mmseg_volo_lite.errors import UserError
 
 UNMATCHED = -1
+_SURELY_OUTSIDE = -30.0  # a logit whose sigmoid is as good as zero, but has a logarithm
 
 
 class Matcher:
@@ -47,33 +48,36 @@ class Matcher:
             )
 
     def _mask_costs(self, logits: Tensor, truth: Tensor, counted: Tensor | None) -> Tensor:
-        """(layers, queries, P) and (layers, targets, P) to (layers, queries, targets)."""
+        """(layers, P, queries) and (layers, targets, P) to (layers, targets, queries)."""
         counted = torch.ones_like(truth[:, :1]) if counted is None else counted
-        # Cross-entropy is softplus(x) - x * t, so no term has all three axes.
-        entropy = F.softplus(logits) @ counted.mT - logits @ truth.mT
-        entropy /= counted.sum(2, keepdim=True).clamp_min(1)
-        sums = logits.sigmoid_() @ torch.cat([counted, truth], 1).mT
-        areas, overlaps = sums[..., :1] + truth.sum(2)[:, None], sums[..., 1:]
+        both = torch.cat([counted, truth], 1)
+        # Cross-entropy is softplus(x) - x * t, so no term has all three axes. And softplus(x) is
+        # x - log(sigmoid(x)), which a CPU takes eight times as fast.
+        entropy = -(truth @ logits) + counted @ logits.clamp_min_(_SURELY_OUTSIDE)
+        sums = both @ logits.sigmoid_()
+        entropy = (entropy - counted @ logits.log_()) / counted.sum(2, True).clamp_min(1)
+        areas, overlaps = sums[:, :1] + truth.sum(2, True), sums[:, 1:]
         dice = 1 - (2 * overlaps + self.dice_eps) / (areas + self.dice_eps)
         return self.mask_weight * entropy + self.dice_weight * dice
 
     def _costs(self, predictions: Predictions, image: int, targets: Targets) -> Tensor:
-        """(layers, queries, targets)."""
+        """(layers, targets, queries)."""
         classes = at_least_float32(predictions.classes[image])
         layers, queries, _ = classes.shape
-        costs = -self.class_weight * classes.softmax(2)[..., targets.classes]
+        costs = -self.class_weight * classes.softmax(2).mT[:, targets.classes]
         if not len(targets.classes):
             return costs
         places = random_places(layers, 1, self.points, like=classes)
         all_places = places.view(1, layers, -1, 2).expand(len(targets.classes), -1, -1, -1)
         truth = read_at(targets.masks(classes.dtype), all_places)[:, 0].transpose(0, 1)
         counted = targets.counted_at(places)
-        at_once = max(chunk_elements(classes, on_cpu=2**22) // (queries * self.points) // 2 * 2, 1)
+        at_once = max(chunk_elements(classes, on_cpu=2**21) // (queries * self.points), 1)
         picks = torch.arange(layers * queries, device=classes.device).view(layers, queries)
         for first in range(0, layers, at_once):
             run = slice(first, first + at_once)
             masks = predictions.masks_of(image, picks[run].flatten()).to(classes.dtype)
-            logits = read_at(masks.unflatten(0, (-1, queries)), places[run])[:, :, 0]
+            by_layer = masks.unflatten(2, (-1, queries)).movedim(2, 0)
+            logits = read_pixels_at(by_layer, places[run, 0])
             costs[run] += self._mask_costs(
                 logits, truth[run], None if counted is None else counted[run]
             )
@@ -83,12 +87,12 @@ class Matcher:
     def __call__(self, predictions: Predictions, targets: Sequence[Targets]) -> Sequence[Tensor]:
         """For each image, its targets' queries: (targets, layers). A surplus is `UNMATCHED`."""
         counts = [len(own.classes) for own in targets]
-        on_device = torch.cat([self._costs(predictions, *own) for own in enumerate(targets)], 2)
+        on_device = torch.cat([self._costs(predictions, *own) for own in enumerate(targets)], 1)
         # A NaN comes back in the loss, where the training loop deals with it.
         costs = on_device.nan_to_num(0, 0, 0).numpy(force=True)
         matches = np.full((sum(counts), len(costs)), UNMATCHED)
         for end, count in zip(np.cumsum(counts), counts):
-            for layer, table in enumerate(costs[..., end - count : end]):
-                queries, own = linear_sum_assignment(table)
+            for layer, table in enumerate(costs[:, end - count : end]):
+                own, queries = linear_sum_assignment(table)
                 matches[end - count + own, layer] = queries
         return torch.from_numpy(matches).to(on_device.device).split(counts)

@@ -57,4 +57,5 @@ class QueryDecoder(nn.Module):
         super().__init__()
         settings = without("transformer_decoder.layer_cfg", layer_cfg, init_cfg=None)
         self.layers: Any = nn.ModuleList(DecoderLayer(**settings) for _ in range(num_layers))
-        self.post_norm = layer_norms(post_norm_cfg, self.layers[0].self_attn.embed_dims, 1)[0]
+        first: Any = self.layers[0]
+        (self.post_norm,) = layer_norms(post_norm_cfg, first.self_attn.embed_dims, 1)

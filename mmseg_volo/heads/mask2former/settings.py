@@ -11,7 +11,7 @@ Settings = Mapping[str, Any]
 def kind_of(settings: Settings) -> str:
     """A part's `type`, without its package."""
     kind = settings.get("type", "")
-    return getattr(kind, "__name__", kind).rpartition(".")[2]
+    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
 
 
 def without(name: str, given: Settings | None, **fixed: Any) -> dict[str, Any]:

@@ -14,18 +14,13 @@ class Predictions(NamedTuple):
     """Those of the first queries, and those after each layer of the decoder."""
 
     classes: Tensor  # (B, layers, queries, classes + 1) logits; the last is "no object"
-    # From an image's number and M values of `layer * queries + query`, (M, h, w) logits.
+    # From an image's number and M values of `layer * queries + query`, (h, w, M) logits.
     masks_of: Callable[[int, Tensor], Tensor]
 
 
 def random_places(*shape: int, like: Tensor) -> Tensor:
     """(*shape, 2): x and y, from -1 to 1 across the image."""
     return torch.rand(*shape, 2, device=like.device, dtype=like.dtype).mul_(2).sub_(1)
-
-
-def read_at(planes: Tensor, places: Tensor) -> Tensor:
-    """(N, C, h, w) at (N, rows, P, 2) places, bilinearly with zeros outside: (N, C, rows, P)."""
-    return F.grid_sample(planes, places, align_corners=False)
 
 
 def classes_in(labels: Tensor, ignore_index: int, count: int) -> list[int]:

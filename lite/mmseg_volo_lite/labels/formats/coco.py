@@ -69,7 +69,7 @@ def read(file: Path, content: dict, found: Annotations) -> None:
         parts, number = _parts(annotation), annotation["category_id"]
         if number not in categories:
             raise ValueError(f"category {number} is used, but not listed")
-        if not parts and len(box := annotation.get("bbox") or ()) == 4:
+        if not parts and len(box := annotation.get("bbox") or []) == 4:
             found.left_out[BOX] += 1
             corners = box_corners([*box[:2], box[0] + box[2], box[1] + box[3]], 0, box[:2])
             shapes[annotation["image_id"]].appendleft((found.use(IGNORE, file), corners))
