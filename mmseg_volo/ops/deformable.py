@@ -12,6 +12,7 @@ from torch import Tensor
 from mmseg_volo.ops import definitions
 from mmseg_volo.ops.backend import at_least_float32, chosen_backend, inspected, tracing, uses_triton
 from mmseg_volo.ops.cpu.memory import constant
+from mmseg_volo.ops.cpu.neighbours import chosen_dots
 
 Sizes = tuple[tuple[int, int], ...]  # each level's height and width
 _BORDER = 2  # cells of zeros around a level: enough for all four neighbours of a place outside
@@ -108,11 +109,12 @@ def _table_grad(sheet: _Sheet, taps: _Taps, weights: Tensor, grad: Tensor, lengt
 def _dots(sheet: _Sheet, taps: _Taps, table: Tensor, grad: Tensor) -> Iterator[Tensor]:
     """For each of the four neighbours, its value times its reader's gradient."""
     count, each = taps.rows.shape
-    readers = torch.arange(count, dtype=torch.int32, device=grad.device)
-    bags = taps.rows.flatten(), readers * each, readers[:, None].expand(-1, each).flatten()
+    starts = each * torch.arange(count + 1, dtype=torch.int32, device=grad.device)
     for step in sheet.steps:
-        dots = torch.ops.aten._embedding_bag_per_sample_weights_backward
-        yield dots(grad, table[step:], *bags, 0).view(count, each)
+        if grad.is_cpu:
+            yield chosen_dots(grad, table[step:], starts, taps.rows.flatten()).view(count, each)
+        else:  # a GPU's sparse products take no row twice
+            yield (table[step:][taps.rows] * grad[:, None]).sum(2)
 
 
 class _WeightedSamples(torch.autograd.Function):

@@ -18,7 +18,10 @@ from mmseg_volo.ops.recompute import cheap
 
 def packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """An (out, in) weight in this type and in oneDNN's own layout, which only `weighed` takes."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), 256)
+    # From a copy: oneDNN asks to write to what it reads, which would outdate all that is
+    # `prepared` from the other parts of the same tensor.
+    own = weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return torch.ops.mkldnn._reorder_linear_weight(own, 256)
 
 
 def _dense(weight: Tensor) -> Tensor:

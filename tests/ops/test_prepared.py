@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from mmseg_volo.ops.backend import tuned_for_cpu
 from mmseg_volo.ops.cpu.prepared import prepared
-from mmseg_volo.ops.linear import linear
+from mmseg_volo.ops.linear import linear, packed
 from tests.judging import distance, small_model
 
 pytestmark = pytest.mark.skipif(not tuned_for_cpu(torch.zeros(1)), reason="needs an x86 CPU")
@@ -42,6 +42,16 @@ def test_a_changed_weight_is_used_at_once(change):
         for part in weight, weight[:100]:
             assert distance(linear(x, part), F.linear(x.double(), part.double())) < 1e-5
         CHANGES[change](weight)
+
+
+@torch.no_grad()
+def test_the_parts_of_one_weight_are_each_packed_once(monkeypatch):
+    x, weight, calls = torch.randn(5, 300), torch.nn.Parameter(torch.randn(600, 300)), []
+    monkeypatch.setattr("mmseg_volo.ops.linear.packed", lambda *a: calls.append(1) or packed(*a))
+    for _ in range(3):
+        for half in weight.chunk(2):
+            linear(x, half)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("kind", ["numpy", "shared"])

@@ -33,15 +33,19 @@ def _rows(x: Tensor) -> Tensor:
     return rows
 
 
+def chosen_dots(left: Tensor, right: Tensor, starts: Tensor, chosen: Tensor) -> Tensor:
+    """Row i of `left` times each row of `right` in `chosen[starts[i] : starts[i + 1]]`."""
+    with torch.autocast("cpu", enabled=False):
+        zeros, size = left.new_zeros(len(chosen)), (len(left), len(right))
+        wanted = torch.sparse_csr_tensor(starts, chosen, zeros, size, check_invariants=False)
+        return torch.sparse.sampled_addmm(wanted, left, right.t(), beta=0, out=wanted).values()
+
+
 def neighbour_dots(x: Tensor, others: Tensor) -> Tensor:
     """Each pixel of `x` times its neighbours in `others`."""
     starts, neighbours = _pattern(x.shape[:4])
-    left, right = x.float().flatten(0, 3), _rows(others)
-    with torch.autocast("cpu", enabled=False):
-        zeros, size = left.new_zeros(len(neighbours)), (len(left), len(right))
-        wanted = torch.sparse_csr_tensor(starts, neighbours, zeros, size, check_invariants=False)
-        dots = torch.sparse.sampled_addmm(wanted, left, right.t(), beta=0, out=wanted)
-    return dots.values().view(*x.shape[:4], 9).movedim(4, 0)
+    dots = chosen_dots(x.float().flatten(0, 3), _rows(others), starts, neighbours)
+    return dots.view(*x.shape[:4], 9).movedim(4, 0)
 
 
 def neighbour_sums(weights: Tensor, x: Tensor) -> Tensor:
