@@ -61,14 +61,14 @@ class TorchArithmetic(Arithmetic):
             return torch.from_numpy(best).long()
         return upsampled_argmax(scores, _column_map(columns, scores.shape[1]))
 
-    def take(self, values: np.ndarray, places: Tensor) -> Tensor:
-        return torch.from_numpy(values)[places]
-
     def softmax(self, scores: Tensor) -> Tensor:
         return scores.softmax(2)
 
     def total(self, scores: Tensor) -> Tensor:
         return scores.detach().sum(dtype=torch.float32)
+
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
         return array.numpy(force=True)

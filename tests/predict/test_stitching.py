@@ -14,6 +14,7 @@ from mmseg_volo_lite import UserError
 from mmseg_volo_lite.images.resizing import ResizedRows, smoothly_resized
 from mmseg_volo_lite.labels.scheme import Scheme, public_scheme
 from mmseg_volo_lite.predict.arithmetic import Arithmetic
+from mmseg_volo_lite.predict.queries import Queries, QueryStrip
 from mmseg_volo_lite.predict.scaling import plan_scaling
 from mmseg_volo_lite.predict.spec import ResizeRule, Spec, TrainedScale
 from mmseg_volo_lite.predict.stitching import ScoreField, decided, score_strips
@@ -131,3 +132,19 @@ def test_leaving_out_classes_that_cannot_win_changes_no_pixel(classes, spread, i
     full = F.interpolate(cells.permute(2, 0, 1)[None], (36, 48), mode="bilinear")[0]
     chosen = full.gather(0, torch.from_numpy(mask).long()[None])[0]
     assert (full.amax(0) - chosen).max() < 1e-5
+
+
+@given(st.integers(0, 2**31), st.integers(20, 90), st.integers(20, 90))
+def test_no_class_that_wins_among_queries_is_pruned(seed, height, width):
+    random, arithmetic = np.random.default_rng(seed), Arithmetic()
+    arithmetic.band_elements = 2**14
+    smooth = F.interpolate(torch.tensor(random.normal(size=(1, 8, 3, 3))), (12, 12), mode="bicubic")
+    masks = 6 * smooth[0].permute(1, 2, 0).float().numpy()
+    chances = random.dirichlet(np.full(40, 0.05), 8).astype(np.float32)
+    same = dict(length=45, window=45, stride=45, padded_window=48)
+    rows, columns = (Axis(out_length=length, **same) for length in (height, width))
+    strip = QueryStrip([Queries(masks, chances)], rows, columns, arithmetic)
+    field = ScoreField([strip], rows, columns, arithmetic)
+    mask = np.vstack([band.mask for band in decided([field])])
+    assert len(strip.contenders(slice(0, 8))) < 40
+    assert np.array_equal(mask, field.band(0, height).argmax(2))

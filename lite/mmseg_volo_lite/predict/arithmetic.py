@@ -48,8 +48,7 @@ class Arithmetic:
         """The sigmoid of (rows, columns, queries), taken in place, times (queries, classes)."""
         halves = np.tanh(np.multiply(logits, 0.5, out=logits), out=logits)  # the fastest sigmoid
         halves += 1
-        scores = halves.reshape(-1, len(classes)) @ (classes / 2)
-        return scores.reshape(*logits.shape[:2], -1)
+        return halves @ (classes / 2)
 
     def best_class(self, scores: Array) -> Array:
         """(rows, columns)."""
@@ -79,10 +78,6 @@ class Arithmetic:
         cells = self.to_numpy(self.in_float32(scores)).reshape(-1, scores.shape[2])
         return np.flatnonzero(~(cells.max(0) < cells.min(0).max()))  # a NaN keeps them all
 
-    def take(self, values: np.ndarray, places: Array) -> Array:
-        """`values[places]`, as an array of this kind."""
-        return values[places]
-
     def softmax(self, scores: Array) -> Array:
         powers = np.exp(scores - scores.max(2, keepdims=True))
         return powers / powers.sum(2, keepdims=True)
@@ -90,6 +85,9 @@ class Arithmetic:
     def total(self, scores: Array) -> Array:
         """Their sum, which need not be read before the end."""
         return scores.sum()
+
+    def from_numpy(self, array: np.ndarray) -> Array:
+        return array
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return array

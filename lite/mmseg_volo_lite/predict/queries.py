@@ -27,6 +27,11 @@ def _enlarging(cells: int, pixels: int) -> np.ndarray:
     return bilinear_matrix(cells, pixels, False).toarray()
 
 
+def _of_each_3x3(extreme: np.ufunc, cells: np.ndarray) -> np.ndarray:
+    rows = extreme(extreme(cells[:-2], cells[1:-1]), cells[2:])
+    return extreme(extreme(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:])
+
+
 class QueryStrip:
     """Stands for the (H, windows * W, classes) scores of padded windows side by side."""
 
@@ -50,9 +55,8 @@ class QueryStrip:
         """Those of these rows; if `classes` are given, of them alone."""
         arithmetic, cells, parts = self._arithmetic, self._cells_under(rows), []
         for masks, chances in self._windows:
-            # Columns first, while the rows are still few.
-            wide = arithmetic.widen(arithmetic.in_float32(masks[cells]), self._columns)
-            logits = arithmetic.mix_rows(self._rows[rows, cells], wide)
+            tall = arithmetic.mix_rows(self._rows[rows, cells], masks[cells])
+            logits = arithmetic.widen(tall, self._columns)
             parts.append(
                 arithmetic.weigh_masks(logits, chances if classes is None else chances[:, classes])
             )
@@ -69,16 +73,13 @@ class QueryStrip:
         (masks, chances), arithmetic = self._windows[0], self._arithmetic
         if not arithmetic.prunes or self.shape[2] <= FEW_CLASSES:
             return None
-        highest = lowest = arithmetic.in_float32(masks[self._cells_under(rows)])
-        if min(highest.shape[:2]) < 3:
+        cells = arithmetic.to_numpy(arithmetic.in_float32(masks[self._cells_under(rows)]))
+        if min(cells.shape[:2]) < 3:
             return None
-        for first, second in [np.s_[:-1], np.s_[1:]], [np.s_[:, :-1], np.s_[:, 1:]]:
-            for _ in range(2):
-                highest = highest[first].clip(min=highest[second])
-                lowest = lowest[first].clip(max=lowest[second])
-        most, least = (
-            arithmetic.to_numpy(arithmetic.weigh_masks(x, chances)) for x in (highest, lowest)
+        bounds = (
+            arithmetic.from_numpy(_of_each_3x3(how, cells)) for how in (np.maximum, np.minimum)
         )
+        most, least = (arithmetic.to_numpy(arithmetic.weigh_masks(x, chances)) for x in bounds)
         return np.flatnonzero(~(most < least.max(2, keepdims=True)).all((0, 1)))  # a NaN keeps all
 
 

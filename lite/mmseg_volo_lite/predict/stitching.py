@@ -95,11 +95,16 @@ class ScoreField:
         self._checksum = self._checksum + self.arithmetic.total(cells)
         return cells
 
+    def _mixed(self, weights: np.ndarray, cells: Array) -> Array:
+        if len(weights) == len(cells) and (weights.diagonal() == 1).all():  # nothing is resized
+            return self.arithmetic.in_float32(cells)
+        return self.arithmetic.mix_rows(weights, cells)
+
     def band(self, top: int, bottom: int) -> Array:
         """(bottom - top, W, classes), in float32."""
         weights, spans = self._sources(top, bottom)
         cells = self._joined([strip[rows] for strip, rows in spans])
-        return self.arithmetic.widen(self.arithmetic.mix_rows(weights, cells), self._columns)
+        return self.arithmetic.widen(self._mixed(weights, cells), self._columns)
 
     def _contending(self, spans: list[tuple[Array, slice]]) -> tuple[Array, np.ndarray | None]:
         """The cells' scores for the classes that can win, and those classes. None means all."""
@@ -115,9 +120,8 @@ class ScoreField:
         """(bottom - top, W)."""
         weights, spans = self._sources(top, bottom)
         cells, classes = self._contending(spans)
-        narrow = self.arithmetic.mix_rows(weights, cells)
-        best = self.arithmetic.widened_best_class(narrow, self._columns)
-        return best if classes is None else self.arithmetic.take(classes, best)
+        best = self.arithmetic.widened_best_class(self._mixed(weights, cells), self._columns)
+        return best if classes is None else self.arithmetic.from_numpy(classes)[best]
 
     def check_finite(self) -> None:
         """Raise if any band so far was made from a NaN or an infinity."""
