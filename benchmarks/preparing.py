@@ -44,7 +44,7 @@ def convert_with_labelme(folder: Path, out: Path) -> None:
         image = labelme.utils.img_data_to_arr(file.image_data)
         Image.fromarray(image).save(out / f"{path.stem}.jpg")
         classes, _ = labelme.utils.shapes_to_label(image.shape, file.shapes, LABELS)
-        labelme.utils.lblsave(str(out / f"{path.stem}.png"), classes)
+        labelme.utils.lblsave(str(out / f"{path.stem}.png"), classes.astype(np.uint8))
 
 
 def preparing() -> Iterator[Row]:

@@ -9,6 +9,7 @@ from benchmarks.baseline import build
 from mmseg_volo import UserError
 from mmseg_volo.ops import position_bias, resample
 from tests.judging import distance
+from tests.mask2former import small
 from tests.test_models import PAIRS, both, samples
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -158,3 +159,17 @@ def test_a_second_backward_pass_is_refused(recorded):
     loss.backward(retain_graph=True)
     with pytest.raises(UserError, match="one backward"):
         loss.backward()
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_mask2former_gives_the_cpu_s_losses_and_gradients(backend, monkeypatch):
+    monkeypatch.setattr(torch, "rand", small.same_points)
+    head, maps = small.segmentor().decode_head, small.pyramid()
+    labels, found = small.samples([0, 2, 255], [1, 3, 4]), []
+    for device in "cpu", "cuda":
+        head.to(device).zero_grad()
+        losses = head.loss([x.to(device) for x in maps], [x.to(device) for x in labels])
+        sum(losses.values()).backward()
+        found.append((torch.stack(list(losses.values())).cpu(), gradient(head).cpu()))
+        monkeypatch.setenv("MMSEG_VOLO_BACKEND", backend)
+    assert max(map(distance, *found)) < 1e-2

@@ -1,6 +1,6 @@
 """Multi-scale deformable attention, in which each cell of a pyramid reads a few places in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmseg_volo.ops import definitions
-from mmseg_volo.ops.backend import at_least_float32, chosen_backend, inspected, tracing, uses_triton
+from mmseg_volo.ops.backend import (
+    at_least_float32,
+    chosen_backend,
+    inspected,
+    tracing,
+    tuned_for_cpu,
+    uses_triton,
+)
 from mmseg_volo.ops.cpu.memory import constant
 from mmseg_volo.ops.cpu.neighbours import chosen_dots
 
@@ -51,11 +58,20 @@ class _Sheet:
     On it, a place's four neighbours are always the same numbers of rows apart.
     """
 
-    def __init__(self, sizes: Sizes, heads: int) -> None:
+    def __init__(
+        self, sizes: Sizes, batch: int, heads: int, points: int, device: torch.device
+    ) -> None:
         self.sizes, self.heads = sizes, heads
         self.width = max(width for _, width in sizes) + 2 * _BORDER
         *self.tops, self.height = np.cumsum([_BORDER, *(h + _BORDER for h, _ in sizes)]).tolist()
         self.steps = (0, heads, self.width * heads, (self.width + 1) * heads)
+
+        # For each of a cell's places, in the order of (heads, levels, points).
+        level = np.tile(np.arange(len(sizes)).repeat(points), heads)
+        head = np.arange(heads).repeat(len(sizes) * points)
+        top = np.arange(batch)[:, None, None] * self.height + np.array(self.tops)[level]
+        self.first_rows = constant((top * self.width + _BORDER) * heads + head, device, torch.int32)
+        self.lengths = constant(np.flip(sizes, 1)[level].T.copy(), device, torch.float32)
 
     def levels_of(self, table: Tensor) -> list[Tensor]:
         """Views of (B, h, w, heads, D)."""
@@ -73,24 +89,19 @@ class _Sheet:
         return table
 
     def taps(self, places: Tensor) -> _Taps:
-        batch, _, heads, levels, points, _ = places.shape
-
-        def for_each_place(by_level: Sequence[int]) -> np.ndarray:
-            return np.tile(np.repeat(by_level, points), heads)
-
+        each = places.shape[3] * places.shape[4]
         cells, fractions = [], []
-        for along, lengths in zip(places.flatten(2, 4).unbind(3), np.flip(self.sizes, 1).T):
-            limits = constant(for_each_place(lengths), places.device, places.dtype)
-            along = along.clamp_min(-_BORDER).clamp_max_(limits)
+        for along, lengths in zip(places.flatten(2, 4).unbind(3), self.lengths):
+            along = along.clamp_min(-_BORDER).clamp_max_(lengths)
             cell = along.floor()
-            fractions.append(along.sub_(cell).view(-1, levels * points))
+            fractions.append(along.sub_(cell).view(-1, each))
             cells.append(cell.nan_to_num_().int())  # a NaN goes on in its fraction
-        corners = (for_each_place(self.tops) * self.width + _BORDER) * heads
-        images = np.arange(batch)[:, None, None] * self.height * self.width * heads
-        firsts = images + corners + np.arange(heads).repeat(levels * points)
-        rows = constant(firsts, places.device, torch.int32).add(cells[0], alpha=heads)
-        rows.add_(cells[1], alpha=self.width * heads)
-        return _Taps(rows.view(-1, levels * points), *fractions)
+        rows = self.first_rows.add(cells[0], alpha=self.heads)
+        rows.add_(cells[1], alpha=self.width * self.heads)
+        return _Taps(rows.view(-1, each), *fractions)
+
+
+_sheet = lru_cache(maxsize=8)(_Sheet)
 
 
 def _table_grad(sheet: _Sheet, taps: _Taps, weights: Tensor, grad: Tensor, length: int) -> Tensor:
@@ -111,9 +122,9 @@ def _dots(sheet: _Sheet, taps: _Taps, table: Tensor, grad: Tensor) -> Iterator[T
     count, each = taps.rows.shape
     starts = each * torch.arange(count + 1, dtype=torch.int32, device=grad.device)
     for step in sheet.steps:
-        if grad.is_cpu:
+        if tuned_for_cpu(grad):
             yield chosen_dots(grad, table[step:], starts, taps.rows.flatten()).view(count, each)
-        else:  # a GPU's sparse products take no row twice
+        else:
             yield (table[step:][taps.rows] * grad[:, None]).sum(2)
 
 
@@ -121,7 +132,7 @@ class _WeightedSamples(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, places: Tensor, weights: Tensor, sizes: Sizes) -> Tensor:
         ctx.save_for_backward(value, places, weights)
-        ctx.sheet = sheet = _Sheet(sizes, value.shape[2])
+        ctx.sheet = sheet = _sheet(sizes, len(value), value.shape[2], places.shape[4], value.device)
         table, taps = sheet.table_of(value.detach()), sheet.taps(places)
         total, *others = (
             F.embedding_bag(taps.rows, table[step:], mode="sum", per_sample_weights=share)

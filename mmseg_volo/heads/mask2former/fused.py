@@ -158,7 +158,7 @@ def _masks(features: Tensor, kernels: Tensor, biases: Tensor) -> Tensor:
     """One image's (h, w, masks)."""
     if tuned_for_cpu(features) and not needs_grad(features, kernels):
         return weighed(features, kernels, biases[:, 0])  # `linear` would keep the kernels, packed
-    return linear(features, kernels, biases[:, 0])
+    return linear(features, kernels, biases[:, 0].to(kernels.dtype))
 
 
 def last_prediction(head: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
