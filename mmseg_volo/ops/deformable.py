@@ -108,7 +108,8 @@ def _table_grad(sheet: _Sheet, taps: _Taps, weights: Tensor, grad: Tensor, lengt
     """Sorted by the row that they read, the taps gather their gradients instead of scattering."""
     rows, order = taps.rows.flatten().sort(stable=True)
     readers = order.int().div_(weights.shape[1], rounding_mode="trunc")
-    counts = torch.bincount(rows, minlength=length - sheet.steps[-1])
+    counts = rows.new_zeros(length - sheet.steps[-1])
+    counts.index_add_(0, rows, torch.ones_like(rows))  # `bincount` would make a GPU wait
     starts = (counts.cumsum(0) - counts).int()
     total = grad.new_zeros(length, grad.shape[1])
     for step, share in zip(sheet.steps, taps.shares(weights)):

@@ -12,6 +12,7 @@ from mmseg.models import STDCHead
 from mmseg.registry import DATASETS, MODELS
 
 from mmseg_volo.data.datasets import SegFolders, scheme_of
+from mmseg_volo.heads import DetailHead, FusedMask2FormerHead
 from mmseg_volo.recipes.draft import ABSENT, SPLITS, Draft, dataset_keys, entries, head_keys
 from mmseg_volo.recipes.text import PIPELINES
 from mmseg_volo_lite.errors import UserError, listing
@@ -20,7 +21,6 @@ from mmseg_volo_lite.labels.scheme import DESCRIPTION, IGNORED, Scheme
 
 DATA = "the data"
 DATA_ROOT = "--data-root"
-MASK2FORMER = "FusedMask2FormerHead"
 # These describe another data set's files.
 _LAYOUT_KEYS = ("ann_file", "img_suffix", "seg_map_suffix", "reduce_zero_label", "metainfo")
 _TRAIN_FOLDERS = dict(val="train", validation="training", test="train")
@@ -109,7 +109,7 @@ def _fit_scaling(draft: Draft, scheme: Scheme) -> None:
         return  # the config's own scaling suits its pretrained weights
     is_for_photos = not mean or (len(mean) == 3 and all(100 < value < 130 for value in mean))
     draft.set("model.backbone.in_channels", images.bands if is_for_photos else len(mean), DATA)
-    if draft.get("model.decode_head.type") == "DetailHead":
+    if is_head_of(draft, "model.decode_head", DetailHead):
         draft.set("model.decode_head.bands", draft.get("model.backbone.in_channels"), DATA)
     if not is_for_photos:
         return  # so it was written for these images
@@ -124,7 +124,8 @@ def _balance_classes(draft: Draft, root: Path, classes: int) -> None:
         return
     weights = [round(1 / math.log(1.1 + count / sum(counts)), 3) for count in counts]
     of_queries = "model.decode_head.loss_cls.class_weight"
-    if (given := draft.get(of_queries)) and len(set(given[:-1])) == 1:  # the last is "no object"
+    given = draft.get(of_queries) or []
+    if len(given) == classes + 1 and len(set(given[:-1])) == 1:  # the last is "no object"
         around_one = [round(weight * classes / sum(weights), 3) for weight in weights]
         draft.set(of_queries, [*around_one, given[-1]], DATA)
     for key in entries(draft.cfg, "model.decode_head.loss_decode"):
@@ -134,13 +135,26 @@ def _balance_classes(draft: Draft, root: Path, classes: int) -> None:
             draft.set(f"{key}.class_weight", weights, DATA)
 
 
-def _fit_head(draft: Draft, head: str, classes: int) -> None:
+def is_head_of(draft: Draft, head: str, wanted: type) -> bool:
+    """Whether the head under this key is of that class, or of a subclass."""
     kind = MODELS.get(draft.get(f"{head}.type", ""))
-    if isinstance(kind, type) and issubclass(kind, STDCHead):
+    return isinstance(kind, type) and issubclass(kind, wanted)
+
+
+def _fit_query_weights(draft: Draft, head: str, classes: int) -> None:
+    """Equal weights for the head's own classes, and one for "no object", become the data's."""
+    key = f"{head}.loss_cls.class_weight"
+    *of_classes, no_object = draft.get(key) or [None]
+    if len(of_classes) == draft.get(f"{head}.num_classes") and len(set(of_classes)) == 1:
+        draft.set(key, [of_classes[0]] * classes + [no_object], DATA)
+
+
+def _fit_head(draft: Draft, head: str, classes: int) -> None:
+    if is_head_of(draft, head, STDCHead):
         return  # its two classes are boundaries and the rest, whatever the data
-    has_queries = draft.get(f"{head}.type") == MASK2FORMER  # its out_channels are of features
-    is_by_class = draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT)
-    if is_by_class and not has_queries:
+    if is_head_of(draft, head, FusedMask2FormerHead):  # its out_channels are of features
+        _fit_query_weights(draft, head, classes)
+    elif draft.get(f"{head}.out_channels") == draft.get(f"{head}.num_classes", ABSENT):
         draft.set(f"{head}.out_channels", classes, DATA)
     draft.set(f"{head}.num_classes", classes, DATA)
 
@@ -163,7 +177,7 @@ def _check_class_weights(draft: Draft, head: str) -> None:
 def _leave_out_ignored_pixels(draft: Draft, head: str) -> None:
     """In a user's data they may be of any class, but Mask2Former's loss says that they are not."""
     key = f"{head}.ignored_as_background"
-    if draft.get(f"{head}.type") == MASK2FORMER and draft.get(key) is None:
+    if is_head_of(draft, head, FusedMask2FormerHead) and draft.get(key) is None:
         draft.set(key, False, DATA)
 
 

@@ -1,12 +1,14 @@
 """From a config's name and the command line's flags to the config that runs, in one pass."""
 
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
+from mmseg_volo.heads import DetailHead, FusedMask2FormerHead
 from mmseg_volo.recipes import fitting, planning, protocol, schedule
 from mmseg_volo.recipes.draft import Draft, dataset_keys
 from mmseg_volo.recipes.options import apply_options
@@ -33,16 +35,17 @@ def _roots(draft: Draft) -> list[str]:
 
 
 def _use_our_mask2former(draft: Draft) -> None:
-    if draft.get("model.decode_head.type") == "Mask2FormerHead" and not find_spec("mmdet"):
-        draft.set("model.decode_head.type", fitting.MASK2FORMER, "want of MMDetection")
+    is_stock = str(draft.get("model.decode_head.type")).rpartition(".")[2] == "Mask2FormerHead"
+    if is_stock and not find_spec("mmdet"):
+        draft.set("model.decode_head.type", FusedMask2FormerHead.__name__, "want of MMDetection")
 
 
 def _use_our_segmentor(draft: Draft) -> None:
-    head = draft.get("model.decode_head.type")
+    is_head = partial(fitting.is_head_of, draft, "model.decode_head")
     needs = {
-        "Mask2Former, whose scores are made in bands": head == fitting.MASK2FORMER,
+        "Mask2Former, whose scores are made in bands": is_head(FusedMask2FormerHead),
         "VOLO, whose inputs must be padded": draft.get("model.backbone.type") == "VOLO",
-        "DetailHead, which sees the image": head == "DetailHead",
+        "DetailHead, which sees the image": is_head(DetailHead),
     }
     for reason in filter(needs.get, needs):
         if draft.get("model.type") == "EncoderDecoder":

@@ -4,9 +4,11 @@ import pytest
 import torch
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import init_default_scope
+from mmseg.models import EncoderDecoder
 from mmseg.registry import MODELS
 
 from mmseg_volo import UserError
+from mmseg_volo.heads import FusedMask2FormerHead
 from mmseg_volo.heads.mask2former.pixel_decoder import DeformableAttention
 from mmseg_volo.heads.mask2former.positions import SinePositions
 from mmseg_volo.recipes.loading import load_config
@@ -89,13 +91,20 @@ def test_positions_count_from_one_with_rows_first():
     [
         ("loss_cls__type", "mmdet.FocalLoss", "loss_cls.type"),
         ("loss_cls__class_weight", [1, 2, 0.1], "must be 6 numbers"),
+        ("loss_cls__class_weight", [1, 1, 1, 1, 0.5], "must be 6 numbers"),
+        ("loss_cls__class_weight", [1, 1, 5], "must be 6 numbers"),
+        ("ignored_as_background", "no", "True or False"),
+        ("num_queries", 0, "num_queries=0"),
+        ("transformer_decoder__num_layers", 0, "transformer_decoder.num_layers=0"),
+        ("train_cfg__num_points", 1e3, "num_points=1000.0"),
+        ("loss_dice__loss_weight", -1, "loss_dice.loss_weight=-1"),
         ("loss_dice__naive_dice", False, "loss_dice.naive_dice"),
         ("loss_mask__class_weight", [2], "loss_mask takes no class_weight"),
         ("pixel_decoder__type", "mmdet.PixelDecoder", "pixel_decoder.type"),
         ("train_cfg__assigner__match_costs", [dict(type="FocalLossCost")], "FocalLossCost"),
         ("train_cfg__num_point", 5, "num_point"),
-        ("feat_channels", 32, "feat_channels=32"),
-        ("num_transformer_feat_level", 2, "num_levels=3"),
+        ("feat_channels", 32, "cross_attn_cfg.embed_dims=32.*num_feats=16"),
+        ("num_transformer_feat_level", 2, "num_levels=2"),
     ],
 )
 def test_a_setting_that_cannot_be_obeyed_is_named(key, value, named):
@@ -136,3 +145,22 @@ def test_only_published_data_take_ignored_pixels_for_background(shapes):
 
     assert setting() and not setting(data_root=shapes)
     assert setting(data_root=shapes, options={"model.decode_head.ignored_as_background": True})
+
+
+def test_a_subclass_is_fitted_to_the_data_too(shapes):
+    MODELS.register_module("OwnQueries", True, type("OwnQueries", (FusedMask2FormerHead,), {}))
+    options = {"model.decode_head.type": "OwnQueries"}
+    head = load_config(
+        "volo_mask2former_cityscapes", data_root=shapes, options=options
+    ).model.decode_head
+    assert head.ignored_as_background is False
+    assert head.loss_cls.class_weight == [1, 1, 1, 1, 0.1]
+
+
+@torch.no_grad()
+def test_the_stock_segmentor_can_slide_over_a_padded_image():
+    model, images = segmentor().eval(), torch.randn(1, 3, 64, 96)
+    model.test_cfg.update(mode="slide", crop_size=(64, 64), stride=(32, 32))
+    meta = dict(ori_shape=(60, 90), img_shape=(60, 90), pad_shape=(64, 96))
+    want = model.inference(images, [{}])
+    assert distance(EncoderDecoder.slide_inference(model, images, [meta]), want) < 1e-4

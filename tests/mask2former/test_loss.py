@@ -105,6 +105,14 @@ def test_what_is_predicted_at_left_out_pixels_does_not_count(monkeypatch):
     assert total(changed, None) != pytest.approx(total(masks, None), rel=0.01)
 
 
+@torch.no_grad()
+def test_an_image_that_is_all_left_out_changes_nothing(monkeypatch):
+    monkeypatch.setattr(torch, "rand", same_points)
+    head = segmentor(ignored_as_background=False).decode_head
+    maps, batch = pyramid(), samples([0, 1, 255], [255])
+    torch.testing.assert_close(head.loss(maps, batch), head.loss([x[:1] for x in maps], batch[:1]))
+
+
 @pytest.fixture(scope="module")
 def head():
     return segmentor().decode_head

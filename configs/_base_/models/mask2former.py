@@ -37,7 +37,7 @@ model = dict(
                 ffn_cfg=dict(embed_dims=256, feedforward_channels=2048),
             ),
         ),
-        # The last weight is that of "no object". While the others are equal, their number is free.
+        # The last weight is that of "no object". The others follow `num_classes`.
         loss_cls=dict(
             type="mmdet.CrossEntropyLoss", loss_weight=2.0, class_weight=[1.0] * 150 + [0.1]
         ),

@@ -116,7 +116,8 @@ class Predictor:
         self.classes: tuple[str, ...] = self.spec.scheme.classes
         if self.spec.obstacle and scale == "keep":
             raise UserError(
-                f"--scale keep cannot be applied, as the model has {self.spec.obstacle}."
+                f"--scale keep cannot be applied, as the model has {self.spec.obstacle}. Cut the "
+                "image into tiles of the trained size, or pass --scale fit to run it as it is."
             )
 
     @contextmanager

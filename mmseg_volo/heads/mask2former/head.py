@@ -17,7 +17,7 @@ from mmseg_volo.heads.mask2former.loss import MatchedLoss
 from mmseg_volo.heads.mask2former.pixel_decoder import PixelDecoder, init_matrices
 from mmseg_volo.heads.mask2former.positions import SinePositions
 from mmseg_volo.heads.mask2former.query_decoder import QueryDecoder, unless_all
-from mmseg_volo.heads.mask2former.settings import Settings, check_equal, without
+from mmseg_volo.heads.mask2former.settings import Settings, check_count, check_follow, without
 from mmseg_volo.heads.mask2former.targets import Predictions, Targets, classes_in
 from mmseg_volo.layers.forms import Blueprint, fused_as, is_observed
 from mmseg_volo.ops.backend import at_least_float32
@@ -54,7 +54,7 @@ class FusedMask2FormerHead(BaseModule):
         num_transformer_feat_level: int = 3,
         enforce_decoder_input_project: bool = False,
         positional_encoding: Settings = {"num_feats": 128, "normalize": True},
-        loss_cls: Settings = {"loss_weight": 2.0, "class_weight": [1.0, 0.1]},
+        loss_cls: Settings = {"loss_weight": 2.0},
         loss_mask: Settings = {"loss_weight": 5.0, "use_sigmoid": True},
         loss_dice: Settings = {"loss_weight": 5.0, "naive_dice": True, "eps": 1.0},
         train_cfg: Settings | None = None,
@@ -66,10 +66,14 @@ class FusedMask2FormerHead(BaseModule):
         images_per_mean: int | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        if num_classes < 2:
-            raise UserError(f"num_classes={num_classes} must be 2 or more: count the background.")
-        if images_per_mean is not None and images_per_mean < 1:
-            raise UserError(f"images_per_mean={images_per_mean} must be 1 or more, or None.")
+        check_count("num_classes", num_classes, least=2)
+        check_count("num_queries", num_queries)
+        if images_per_mean is not None:
+            check_count("images_per_mean", images_per_mean)
+        if ignored_as_background not in (True, False):
+            raise UserError(
+                f"ignored_as_background={ignored_as_background!r} must be True or False."
+            )
         self.num_classes = self.out_channels = num_classes
         self.in_channels, self.num_queries = list(in_channels), num_queries
         self.align_corners, self.ignore_index = align_corners, ignore_index
@@ -99,15 +103,21 @@ class FusedMask2FormerHead(BaseModule):
         self.blueprint = Blueprint(self, FusedMask2FormerHead)
 
     def _check_sizes(self, width: int, levels: int) -> None:
-        layer = self.transformer_decoder.layers[0]
-        check_equal(num_transformer_feat_level=levels, num_levels=self.pixel_decoder.levels)
-        check_equal(
-            feat_channels=width,
-            transformer_decoder__self_attn_cfg__embed_dims=layer.self_attn.embed_dims,
-            transformer_decoder__cross_attn_cfg__embed_dims=layer.cross_attn.embed_dims,
-            transformer_decoder__ffn_cfg__embed_dims=layer.ffn.embed_dims,
-            twice_positional_encoding__num_feats=2 * self.positions.num_feats,
-        )
+        first, last = self.pixel_decoder.encoder.layers[0], self.transformer_decoder.layers[0]
+        encoder, decoder = "pixel_decoder.encoder.layer_cfg", "transformer_decoder.layer_cfg"
+        own_levels = {f"{encoder}.self_attn_cfg.num_levels": (self.pixel_decoder.levels, levels)}
+        check_follow("num_transformer_feat_level", levels, own_levels)
+        layers = {
+            f"{encoder}.self_attn_cfg": first.self_attn,
+            f"{encoder}.ffn_cfg": first.ffn,
+            f"{decoder}.self_attn_cfg": last.self_attn,
+            f"{decoder}.cross_attn_cfg": last.cross_attn,
+            f"{decoder}.ffn_cfg": last.ffn,
+        }
+        widths = {f"{key}.embed_dims": (layer.embed_dims, width) for key, layer in layers.items()}
+        for owner, waves in ("pixel_decoder.", self.pixel_decoder.positions), ("", self.positions):
+            widths[f"{owner}positional_encoding.num_feats"] = waves.num_feats, width // 2
+        check_follow("feat_channels", width, widths)
 
     def init_weights(self) -> None:
         """The stock start values, and then any `init_cfg`."""
@@ -179,7 +189,9 @@ class FusedMask2FormerHead(BaseModule):
     ) -> Tensor:
         """(B, classes, H, W) scores: each query's mask, weighted by its classes' probabilities."""
         meta = batch_img_metas[0]
-        return class_scores(*self.queries(maps), meta.get("pad_shape") or meta["img_shape"])
+        is_window = isinstance(meta["img_shape"], torch.Size)  # as `slide_inference` marks one
+        size = meta["img_shape"] if is_window else meta.get("pad_shape") or meta["img_shape"]
+        return class_scores(*self.queries(maps), size)
 
     @property
     def criterion(self) -> MatchedLoss:
@@ -192,11 +204,17 @@ class FusedMask2FormerHead(BaseModule):
         return [classes_in(x.gt_sem_seg.data, self.ignore_index, self.num_classes) for x in samples]
 
     def _divisors(self, classes: list[list[int]], places: Sequence[int] | None) -> list[Divisors]:
-        own = [self.criterion.divisors(of_image, self.num_queries) for of_image in classes]
+        own = [
+            self.criterion.divisors(of_image, self.num_queries)
+            if of_image or self.ignored_as_background
+            else Divisors(0, 0)  # all of it is left out
+            for of_image in classes
+        ]
         size, rank = self.images_per_mean, get_rank()
-        if places is None:
-            return shared(own, [(rank, size and image // size) for image in range(len(own))])
-        return shared(own, [place // size if size else rank for place in places[: len(own)]])
+        if places is not None and size:  # a group may span ranks
+            return shared(own, [place // size for place in places[: len(own)]])
+        counted = len(own) if places is None else min(len(places), len(own))
+        return shared(own, [(rank, image // (size or counted)) for image in range(counted)])
 
     def begin_step(self, samples: SampleList, places: Sequence[int]) -> None:
         """Let samples that are trained on in several passes give the loss of one whole batch.

@@ -1,5 +1,6 @@
 """Mask2Former's loss: for each layer, the classes of all queries and the masks of the matched."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from mmseg_volo.heads.mask2former.divisors import Divisors
 from mmseg_volo.heads.mask2former.matching import UNMATCHED, Matcher
-from mmseg_volo.heads.mask2former.settings import Settings, numbers, without
+from mmseg_volo.heads.mask2former.settings import Settings, check_count, values_of, without
 from mmseg_volo.heads.mask2former.targets import Predictions, Targets, random_places
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements
 from mmseg_volo.ops.points import read_at, smallest
@@ -19,16 +20,18 @@ _NAMES = ("loss_cls", "loss_mask", "loss_dice")
 
 
 def _class_weights(given: Any, classes: int) -> list[float]:
-    """One for each class, then that of "no object". Equal ones serve any number of classes."""
+    """One for each class, then that of "no object". The stock pattern serves any number of them."""
+    given = [1.0] * classes + [0.1] if given is None else given
     is_list = isinstance(given, list | tuple) and len(given) > 1
     if is_list and all(isinstance(x, int | float) and 0 <= x < torch.inf for x in given):
-        if len(set(given[:-1])) == 1:
-            return [given[0]] * classes + [given[-1]]
         if len(given) == classes + 1:
             return list(given)
+        may_lack_no_object = len(given) == classes or given[-1] >= given[0]
+        if len(set(given[:-1])) == 1 and not may_lack_no_object:
+            return [given[0]] * classes + [given[-1]]
     raise UserError(
         f"The Mask2Former head's loss_cls.class_weight must be {classes + 1} numbers from 0 up: "
-        f'one for each class, then one for "no object". It is {given!r}.'
+        f'one for each class, then one for "no object", such as 0.1. It is {reprlib.repr(given)}.'
     )
 
 
@@ -45,30 +48,31 @@ class MatchedLoss:
     ) -> None:
         entropy = dict(type="CrossEntropyLoss", reduction="mean", use_mask=False)
         rest = without("loss_cls", loss_cls, use_sigmoid=False, **entropy)
-        of_class, weights = numbers("loss_cls", rest, loss_weight=1.0, class_weight=None)
+        of_class, weights = values_of("loss_cls", rest, loss_weight=1.0, class_weight=None)
         self.class_weight = _class_weights(weights, classes)
 
         # The stock defaults that are put first would be other losses.
         rest = without(
             "loss_mask", {"use_sigmoid": False, **loss_mask}, use_sigmoid=True, **entropy
         )
-        (of_mask,) = numbers("loss_mask", rest, loss_weight=1.0)
+        (of_mask,) = values_of("loss_mask", rest, loss_weight=1.0)
         dice = dict(type="DiceLoss", reduction="mean", use_sigmoid=True, activate=True)
         rest = without("loss_dice", {"naive_dice": False, **loss_dice}, naive_dice=True, **dice)
-        of_dice, self.dice_eps = numbers("loss_dice", rest, loss_weight=1.0, eps=1e-3)
+        of_dice, self.dice_eps = values_of("loss_dice", rest, loss_weight=1.0, eps=1e-3)
         self.weights = of_class, of_mask, of_dice
 
         points = dict(num_points=12544, oversample_ratio=3.0, importance_sample_ratio=0.75)
-        self.points, more, share, assigner, sampler = numbers(
+        self.points, more, share, assigner, sampler = values_of(
             "train_cfg", train_cfg, **points, assigner={}, sampler={}
         )
-        if self.points < 1 or more < 1 or not 0 <= share <= 1:
+        check_count("train_cfg.num_points", self.points)
+        if more < 1 or share > 1:
             raise UserError(
-                f"num_points={self.points} and oversample_ratio={more} must be 1 or more, and "
-                f"importance_sample_ratio={share} from 0 to 1."
+                f"oversample_ratio={more} must be 1 or more, and importance_sample_ratio={share} "
+                "from 0 to 1."
             )
         self.candidates, self.doubtful = int(self.points * more), int(self.points * share)
-        numbers("sampler", without("sampler", sampler, type="MaskPseudoSampler"))
+        values_of("sampler", without("sampler", sampler, type="MaskPseudoSampler"))
         self.match = Matcher(assigner, self.points)
 
     def divisors(self, classes: Sequence[int], queries: int) -> Divisors:
@@ -82,7 +86,8 @@ class MatchedLoss:
         layers, queries, outcomes = logits.shape
         # One more column takes the targets that are unmatched.
         labels = matches.new_full((layers, queries + 1), outcomes - 1)
-        labels.scatter_(1, matches.T % (queries + 1), targets.classes.expand(layers, -1))
+        columns = matches.T.where(matches.T != UNMATCHED, queries)
+        labels.scatter_(1, columns, targets.classes.expand(layers, -1))
         weights = logits.new_tensor(self.class_weight)
         each = F.cross_entropy(
             logits.flatten(0, 1), labels[:, :-1].flatten(), weights, reduction="none"

@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from mmseg_volo.heads.mask2former.settings import Settings, kind_of, numbers, without
+from mmseg_volo.heads.mask2former.settings import Settings, kind_of, values_of, without
 from mmseg_volo.heads.mask2former.targets import Predictions, Targets, random_places
 from mmseg_volo.ops.backend import at_least_float32, chunk_elements
 from mmseg_volo.ops.points import read_at, read_pixels_at
@@ -22,7 +22,7 @@ class Matcher:
 
     def __init__(self, assigner: Settings, points: int) -> None:
         settings = without("assigner", assigner, type="HungarianAssigner")
-        (costs,) = numbers("assigner", settings, match_costs=[])
+        (costs,) = values_of("assigner", settings, match_costs=[])
         costs = [costs] if isinstance(costs, Mapping) else costs
         self.points = points
         self.class_weight = self.mask_weight = self.dice_weight = self.dice_eps = 0.0
@@ -33,14 +33,14 @@ class Matcher:
 
     def _add(self, kind: str, cost: Settings) -> None:
         if kind == "ClassificationCost":
-            (self.class_weight,) = numbers(kind, without(kind, cost, type=kind), weight=1.0)
+            (self.class_weight,) = values_of(kind, without(kind, cost, type=kind), weight=1.0)
         elif kind == "CrossEntropyLossCost":
             rest = without(kind, cost, type=kind, use_sigmoid=True)
-            (self.mask_weight,) = numbers(kind, rest, weight=1.0)
+            (self.mask_weight,) = values_of(kind, rest, weight=1.0)
         elif kind == "DiceCost":
             given = {"pred_act": False, **cost}  # the stock default
             rest = without(kind, given, type=kind, pred_act=True, naive_dice=True)
-            self.dice_weight, self.dice_eps = numbers(kind, rest, weight=1.0, eps=1e-3)
+            self.dice_weight, self.dice_eps = values_of(kind, rest, weight=1.0, eps=1e-3)
         else:
             raise UserError(
                 f"The Mask2Former head's match_costs take no {kind}. Use ClassificationCost, "
@@ -53,9 +53,13 @@ class Matcher:
         both = torch.cat([counted, truth], 1)
         # Cross-entropy is softplus(x) - x * t, so no term has all three axes. And softplus(x) is
         # x - log(sigmoid(x)), which a CPU takes eight times as fast.
-        entropy = -(truth @ logits) + counted @ logits.clamp_min_(_SURELY_OUTSIDE)
-        sums = both @ logits.sigmoid_()
-        entropy = (entropy - counted @ logits.log_()) / counted.sum(2, True).clamp_min(1)
+        entropy = -(truth @ logits)
+        logits = logits.clamp_min_(_SURELY_OUTSIDE)
+        entropy += counted @ logits
+        shares = logits.sigmoid_()
+        sums = both @ shares
+        entropy -= counted @ shares.log_()
+        entropy /= counted.sum(2, True).clamp_min(1)
         areas, overlaps = sums[:, :1] + truth.sum(2, True), sums[:, 1:]
         dice = 1 - (2 * overlaps + self.dice_eps) / (areas + self.dice_eps)
         return self.mask_weight * entropy + self.dice_weight * dice

@@ -13,7 +13,7 @@ from mmengine.model import caffe2_xavier_init, constant_init, xavier_init
 from torch import Tensor, nn
 
 from mmseg_volo.heads.mask2former.positions import SinePositions
-from mmseg_volo.heads.mask2former.settings import Settings, check_equal, without
+from mmseg_volo.heads.mask2former.settings import Settings, check_count, without
 from mmseg_volo.ops.deformable import Sizes, deformable_attention
 from mmseg_volo_lite.errors import UserError
 
@@ -104,6 +104,7 @@ class Encoder(nn.Module):
 
     def __init__(self, num_layers: int, layer_cfg: Settings) -> None:
         super().__init__()
+        check_count("pixel_decoder.encoder.num_layers", num_layers)
         settings = without("encoder.layer_cfg", layer_cfg, init_cfg=None)
         self.layers: Any = nn.ModuleList(EncoderLayer(**settings) for _ in range(num_layers))
 
@@ -130,20 +131,13 @@ class PixelDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = Encoder(**without("encoder", encoder, init_cfg=None, num_cp=-1))
-        first = self.encoder.layers[0]
-        self.levels = first.self_attn.layout[1]
+        self.levels = self.encoder.layers[0].self_attn.layout[1]
         if not 1 <= self.levels <= min(num_outs, len(in_channels)):
             raise UserError(
                 f"num_levels={self.levels} must be from 1 up to both num_outs={num_outs} and the "
                 f"number of in_channels, {len(in_channels)}."
             )
         self.positions = SinePositions(**positional_encoding)
-        check_equal(
-            feat_channels=feat_channels,
-            encoder__self_attn_cfg__embed_dims=first.self_attn.embed_dims,
-            encoder__ffn_cfg__embed_dims=first.ffn.embed_dims,
-            twice_pixel_decoder__positional_encoding__num_feats=2 * self.positions.num_feats,
-        )
         conv = partial(ConvModule, norm_cfg=norm_cfg and dict(norm_cfg), inplace=False)
         fine, coarse = in_channels[: -self.levels], in_channels[-self.levels :]
         self.input_convs: Any = nn.ModuleList(

@@ -6,7 +6,7 @@ from mmcv.cnn.bricks.transformer import FFN, MultiheadAttention
 from torch import Tensor, nn
 
 from mmseg_volo.heads.mask2former.pixel_decoder import layer_norms
-from mmseg_volo.heads.mask2former.settings import Settings, without
+from mmseg_volo.heads.mask2former.settings import Settings, check_count, without
 
 
 def unless_all(blocked: Tensor) -> Tensor:
@@ -55,6 +55,7 @@ class QueryDecoder(nn.Module):
         return_intermediate: bool = True,  # the stock head predicts after each layer either way
     ) -> None:
         super().__init__()
+        check_count("transformer_decoder.num_layers", num_layers)
         settings = without("transformer_decoder.layer_cfg", layer_cfg, init_cfg=None)
         self.layers: Any = nn.ModuleList(DecoderLayer(**settings) for _ in range(num_layers))
         first: Any = self.layers[0]

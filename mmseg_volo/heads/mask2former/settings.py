@@ -1,6 +1,8 @@
 """The stock head takes any of MMDetection's parts. This one refuses by name what it lacks."""
 
+import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from mmseg_volo_lite.errors import UserError
@@ -25,15 +27,28 @@ def without(name: str, given: Settings | None, **fixed: Any) -> dict[str, Any]:
     return rest
 
 
-def numbers(name: str, given: Settings, **defaults: Any) -> list[Any]:
+def values_of(name: str, given: Settings, **defaults: Any) -> list[Any]:
     """The values of the keys in `defaults`, in their order. `given` may have no others."""
     if unknown := sorted(given.keys() - defaults.keys()):
         raise UserError(f"The Mask2Former head's {name} takes no {unknown[0]}. Remove it.")
+    for key, value in given.items():
+        if isinstance(defaults[key], float) and not (
+            isinstance(value, int | float) and 0 <= value < math.inf
+        ):
+            raise UserError(f"The Mask2Former head's {name}.{key}={value!r} must be from 0 up.")
     return [given.get(key, default) for key, default in defaults.items()]
 
 
-def check_equal(**widths: int) -> None:
-    """Raise unless these settings agree. In their names, `__` stands for a dot."""
-    if len(set(widths.values())) > 1:
-        found = ", ".join(f"{key.replace('__', '.')}={value}" for key, value in widths.items())
-        raise UserError(f"These settings of the Mask2Former head must be equal: {found}.")
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Raise unless it is a whole number, and large enough."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise UserError(
+            f"The Mask2Former head's {name}={value!r} must be a whole number from {least} up."
+        )
+
+
+def check_follow(leader: str, value: int, followers: Mapping[str, tuple[int, int]]) -> None:
+    """Raise unless each of these settings is as `leader` needs it: (its value, the needed one)."""
+    wrong = [f"{key}={needed}" for key, (found, needed) in followers.items() if found != needed]
+    if wrong:
+        raise UserError(f"With {leader}={value}, the Mask2Former head needs {', '.join(wrong)}.")
