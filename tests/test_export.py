@@ -135,7 +135,7 @@ def test_logits_are_right_whatever_divides_the_height(demo, size, tmp_path):
     path, window = demo
     export(Trained.read("demo", path.with_name("weights.pth")), tmp_path / "other.onnx", size)
     image = pixels(size).permute(0, 3, 1, 2)
-    want = F.interpolate(window(image), size, mode="bilinear")
+    want = F.interpolate(window(image)[0], size, mode="bilinear")
     assert distance(logits_of(tmp_path / "other.onnx", image), want) < 1e-4
     assert "any_size" in OnnxNetwork(tmp_path / "other.onnx").metadata
 
@@ -232,7 +232,7 @@ def test_other_programs_get_any_size_by_freeing_the_declared_one(demo):
         height, width = declared.type.tensor_type.shape.dim[2:]
         height.dim_param, width.dim_param = "height", "width"
     image = pixels((50, 113)).permute(0, 3, 1, 2)
-    want = F.interpolate(window(image), (50, 113), mode="bilinear")
+    want = F.interpolate(window(image)[0], (50, 113), mode="bilinear")
     assert distance(logits_of(model.SerializeToString(), image), want) < 1e-4
 
 

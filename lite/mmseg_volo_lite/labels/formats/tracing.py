@@ -15,7 +15,8 @@ from mmseg_volo_lite.labels.predicted import read_classes
 from mmseg_volo_lite.labels.scheme import IGNORED, Scheme, count_values
 
 _TOLERANCES = (4, 2, 1.2, 0.8, 0)  # pixels by which an outline may be simplified
-_MOST_CHANGE = 0.008  # of a patch's pixels, or of the background's if those are fewer
+_MOST_CHANGE = 0.008  # of a patch's pixels
+_MOST_CHANGE_TO_BACKGROUND = 0.015  # of its pixels, by all patches together
 
 
 def drawn_classes(scheme: Scheme) -> dict[int, tuple[str, Colour]]:
@@ -54,7 +55,8 @@ class Prediction:
         numbers = list(filter(counts.item, drawn_classes(self.scheme)))
         drawn = max(counts[numbers].sum(), 1)
         # What an outline cuts off becomes background, of which there may be little.
-        change = _MOST_CHANGE * min((counts[:IGNORED].sum() - drawn) / drawn or 1, 1)
+        background = counts[:IGNORED].sum() - drawn or drawn
+        change = min(_MOST_CHANGE, _MOST_CHANGE_TO_BACKGROUND * background / drawn)
         for number in numbers:
             _, owners, boxes, _ = cv2.connectedComponentsWithStats((mask == number).view(np.uint8))
             for owner, (x, y, width, height, area) in enumerate(boxes[1:].tolist(), 1):
