@@ -52,6 +52,16 @@ def test_coco(folder, labelled):
         assert np.array_equal(got[image["file_name"].removesuffix(".jpg")], want)
 
 
+def test_coco_s_run_lengths_give_their_owners_masks(labelled):
+    (file,) = (labelled / "coco-rle").glob("*.json")
+    names = {own["id"]: own["name"] for own in json.loads(file.read_text())["categories"]}
+    got = prepared(labelled / "coco-rle/images", file)
+    assert len(got) == 2
+    for stem, labels in got.items():
+        want = np.array(Image.open(labelled / f"coco-rle/expected/{stem}.png"))
+        assert (labels == np.vectorize(names.get)(want, "background")).mean() > 0.999
+
+
 def test_yolo_finds_its_names(labelled):
     got = prepared(labelled / "yolo/images", labelled / "yolo/labels")
     assert len(got) == 8 and all({*x.ravel()} == {"background", "Pothole"} for x in got.values())
