@@ -34,7 +34,8 @@ def score(args: Namespace) -> None:
             raise
         print(fault, file=sys.stderr)  # the scores stand, wherever the command was run
     else:
-        print(f"Wrote {folder / PER_IMAGE}.", file=sys.stderr if args.json else sys.stdout)
+        if not args.json:  # a script may read both streams as one
+            print(f"Wrote {folder / PER_IMAGE}.")
 
 
 def prepare(args: Namespace) -> None:
