@@ -40,10 +40,10 @@ def _merged(model: Any, views: Iterator[SegDataSample], with_probabilities: bool
         mask = most_likely(fields, first.pred_sem_seg.data.device)
     else:  # the model's logits are full size, so they are added one view at a time
         mean, first.probabilities = _averaged(model, chain([first], views))
-        by_threshold = model.out_channels == 1
-        mask = (mean[..., 1] > model.decode_head.threshold if by_threshold else mean.argmax(2))[
-            None
-        ]
+        if model.out_channels == 1:
+            mask = mean[None, ..., 1] > model.decode_head.threshold
+        else:
+            mask = mean.argmax(2)[None]
     first.pred_sem_seg = PixelData(data=mask.long())
     return first
 

@@ -257,16 +257,17 @@ def global_attention(query: Tensor, key: Tensor, value: Tensor, bias: PositionBi
     if query.is_cpu or terms > chunk_elements(query, on_cpu=0):
         return biased_attention(query, key, value, bias)[0]
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return _stock_attention(query, key, value, bias.dense().to(value.dtype)[None], scale=1.0)
+    return stock_attention(query, key, value, bias.dense().to(value.dtype)[None], scale=1.0)
 
 
-def _stock_attention(
+def stock_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     bias: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
+    """PyTorch's fused attention on (B, N, heads, D). A boolean `bias` marks the keys to read."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, bias, scale=scale).transpose(1, 2)
 
@@ -274,10 +275,10 @@ def _stock_attention(
 def self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Scaled dot-product attention on (B, N, heads, D) tensors."""
     if not eager_on_cpu(query):
-        return _stock_attention(query, key, value)
+        return stock_attention(query, key, value)
     query, key, value = _exact_for_backward(query, key, value)
     # Chunks beat the stock operator in bfloat16, and once one head fills a chunk by itself.
     if query.shape[1] > 362 or query.dtype == torch.bfloat16:
         return _attend(query, key, value, query.shape[3] ** -0.5, None, None, None)[0]
     with torch.autocast("cpu", enabled=False):
-        return _stock_attention(query, key, value)
+        return stock_attention(query, key, value)

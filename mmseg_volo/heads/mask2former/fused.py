@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from mmseg_volo.heads.fused import finish, pointwise
 from mmseg_volo.heads.mask2former.query_decoder import unless_all
 from mmseg_volo.heads.mask2former.targets import Predictions
 from mmseg_volo.layers.fused import convolve, layer_norm, project
+from mmseg_volo.ops.attention import stock_attention
 from mmseg_volo.ops.backend import eager_on_cpu, needs_grad, tracing, tuned_for_cpu
 from mmseg_volo.ops.conv import add_to, conv3x3, to_pixels, to_planes
 from mmseg_volo.ops.cpu.memory import PIECE
@@ -99,10 +99,8 @@ def _decode_pixels(decoder: Any, maps: list[Tensor]) -> tuple[Tensor, list[Tenso
 def _attend(layer: nn.MultiheadAttention, *inputs: Tensor, seen: Tensor | None = None) -> Tensor:
     """From its queries, keys and values, all of `layer` but the last projection."""
     projections = zip(inputs, layer.in_proj_weight.chunk(3), layer.in_proj_bias.chunk(3))
-    query, key, value = (
-        linear(*terms).unflatten(2, (layer.num_heads, -1)).transpose(1, 2) for terms in projections
-    )
-    return F.scaled_dot_product_attention(query, key, value, seen).transpose(1, 2).flatten(2)
+    query, key, value = (linear(*own).unflatten(2, (layer.num_heads, -1)) for own in projections)
+    return stock_attention(query, key, value, seen).flatten(2)
 
 
 def _decoder_layer(
@@ -138,9 +136,8 @@ def _decode(head: Any, inputs: Sequence[Tensor]) -> tuple[Tensor, list[_Answer]]
     memories = []
     for level, conv, code in zip(levels, head.decoder_input_projs, head.level_embed.weight):
         size = level.shape[1:3]
-        cells = (convolve(level, conv) if isinstance(conv, nn.Conv2d) else level).flatten(
-            1, 2
-        ) + code
+        projected = convolve(level, conv) if isinstance(conv, nn.Conv2d) else level
+        cells = projected.flatten(1, 2) + code
         small = as_operand(resize(features.detach(), size).flatten(1, 2))
         memories.append((cheap(torch.add, cells, head.positions(*size, code)), cells, small))
     x = head.query_feat.weight.expand(features.shape[0], -1, -1)

@@ -55,7 +55,7 @@ class Prediction:
         numbers = list(filter(counts.item, drawn_classes(self.scheme)))
         drawn = max(counts[numbers].sum(), 1)
         # What an outline cuts off becomes background, of which there may be little.
-        background = counts[:IGNORED].sum() - drawn or drawn
+        background = (counts[:IGNORED].sum() - drawn) or drawn
         change = min(_MOST_CHANGE, _MOST_CHANGE_TO_BACKGROUND * background / drawn)
         for number in numbers:
             _, owners, boxes, _ = cv2.connectedComponentsWithStats((mask == number).view(np.uint8))
